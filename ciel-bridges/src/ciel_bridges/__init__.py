@@ -1,0 +1,1 @@
+"""Ciel tools over MCP and inside other frameworks."""

@@ -1,0 +1,165 @@
+"""What an agent and a model say to each other, in no vendor's format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, get_args
+
+import attrs
+
+from ciel._media import Media
+from ciel._spec import ToolSpec
+
+Role = Literal["system", "user", "assistant", "tool"]
+_ROLES = get_args(Role)
+
+
+@attrs.frozen
+class ToolCall:
+    """A model's request to run a tool.
+
+    A provider passes `id` and `arguments` on as they came, however broken. In a history the id
+    is unique and the arguments are a JSON object. A call with a `fault`, such as being cut off,
+    is answered with that text and never runs. `extra` is as in `ChatMessage`.
+    """
+
+    id: str
+    name: str
+    arguments: Any = None
+    fault: str | None = attrs.field(default=None, kw_only=True)
+    extra: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form."""
+        rare = _filled(fault=self.fault, extra=dict(self.extra))
+        return {"id": self.id, "name": self.name, "arguments": self.arguments, **rare}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> ToolCall:
+        """Read `{"id", "name", "arguments"}`, also with the last two under `"function"`."""
+        function = stored.get("function") or stored
+        return cls(
+            stored.get("id") or "",
+            function.get("name") or "",
+            function.get("arguments"),
+            fault=stored.get("fault"),
+            extra=stored.get("extra") or {},
+        )
+
+
+def as_tool_calls(calls: Iterable[ToolCall | Mapping[str, Any]] | None) -> tuple[ToolCall, ...]:
+    if not calls:
+        return ()
+    return tuple([c if isinstance(c, ToolCall) else ToolCall.from_dict(c) for c in calls])
+
+
+def _text(content: str | None) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    raise TypeError(f"A message's content is text, not {type(content).__name__}. Use media= too.")
+
+
+def _filled(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
+@attrs.frozen
+class ChatMessage:
+    """One message of a conversation.
+
+    A `tool` message answers the call `tool_call_id` of the tool `name`. `extra` holds JSON that
+    a provider must send back unchanged, such as signed reasoning, under a key of that provider.
+    """
+
+    role: Role
+    content: str = attrs.field(default="", converter=_text)
+    tool_calls: tuple[ToolCall, ...] = attrs.field(default=(), converter=as_tool_calls)
+    media: tuple[Media, ...] = attrs.field(default=(), kw_only=True)
+    tool_call_id: str | None = attrs.field(default=None, kw_only=True)
+    name: str | None = attrs.field(default=None, kw_only=True)
+    is_error: bool = attrs.field(default=False, kw_only=True)
+    extra: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form. A list of these is valid as `history`."""
+        rest = _filled(
+            tool_calls=[call.to_dict() for call in self.tool_calls],
+            media=[media.to_dict() for media in self.media],
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+            is_error=self.is_error,
+            extra=dict(self.extra),
+        )
+        return {"role": self.role, "content": self.content, **rest}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> ChatMessage:
+        """The reverse of `to_dict`."""
+        if not isinstance(stored, Mapping) or stored.get("role") not in _ROLES:
+            raise ValueError(f"A message is a mapping whose 'role' is one of {', '.join(_ROLES)}.")
+        return cls(
+            stored["role"],
+            stored.get("content"),
+            stored.get("tool_calls"),
+            media=tuple(map(Media.from_dict, stored.get("media", ()))),
+            tool_call_id=stored.get("tool_call_id"),
+            name=stored.get("name"),
+            is_error=stored.get("is_error", False),
+            extra=stored.get("extra") or {},
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """Tokens spent. `cached_tokens` are the part of `input_tokens` that was read from a cache."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        """Input and output together."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+        )
+
+
+NO_USAGE = Usage()
+
+
+@attrs.frozen
+class ChatRequest:
+    """What a provider is asked.
+
+    Instructions come first, as a `system` message, and tool names are legal for every vendor.
+    `model=None` means the provider's default. `options` are generation options, such as
+    `temperature` and `max_tokens`.
+    """
+
+    messages: tuple[ChatMessage, ...]
+    tools: tuple[ToolSpec, ...] = ()
+    model: str | None = None
+    options: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+
+@attrs.frozen
+class ChatChoice:
+    """A model's message, and why it ended: `stop`, `tool_calls`, `length` or `refusal`."""
+
+    message: ChatMessage
+    finish_reason: str | None = "stop"
+
+
+@attrs.frozen
+class ChatResponse:
+    """What a provider answers. `model` is the model that the vendor says it used."""
+
+    choice: ChatChoice
+    usage: Usage = attrs.field(default=NO_USAGE, kw_only=True)
+    model: str | None = attrs.field(default=None, kw_only=True)

@@ -1,0 +1,69 @@
+"""Walking JSON Schemas, and reading the loose ones that people write by hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Schema = dict[str, Any]
+
+_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+_SCHEMAS = {
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames", "contentSchema"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+}
+_PYTHON_TYPES = {
+    "dict": "object",
+    "list": "array",
+    "tuple": "array",
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+}
+
+
+def map_schema(schema: Mapping[str, Any], change: Callable[[Schema], Schema]) -> Schema:
+    """Copy a schema, passing each schema in it through `change`, innermost first.
+
+    `change` gets a dict of its own to alter. It sees schemas only: never a table of property
+    names, a default or an example, so a property may be named `title` or `type`.
+    """
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [visit(item) for item in value]
+        return map_schema(value, change) if isinstance(value, Mapping) else value
+
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _SCHEMAS:
+            copy[keyword] = visit(value)
+        elif keyword in _NAMED_SCHEMAS and isinstance(value, Mapping):
+            copy[keyword] = {name: visit(inner) for name, inner in value.items()}
+    return change(copy)
+
+
+def object_schema(written: Mapping[str, Any] | None) -> Schema:
+    """The schema of a tool's arguments, from a full schema, bare properties or nothing."""
+    if not written or _is_bare_properties(written):
+        written = {"type": "object", "properties": written or {}}
+    return {"type": "object", **map_schema(written, _with_json_type)}
+
+
+def _is_bare_properties(written: Mapping[str, Any]) -> bool:
+    if not all(isinstance(value, Mapping) for value in written.values()):
+        return False
+    # {"properties": {"type": "string"}} is one parameter that happens to have that name.
+    properties = written.get("properties")
+    return properties is None or not all(isinstance(p, Mapping | bool) for p in properties.values())
+
+
+def _with_json_type(schema: Schema) -> Schema:
+    kind = schema.get("type")
+    if kind == "any":
+        del schema["type"]
+    elif isinstance(kind, str):
+        schema["type"] = _PYTHON_TYPES.get(kind, kind)
+    return schema

@@ -1,0 +1,1 @@
+"""Ciel tools that read and write files in a tenant's workspace."""

@@ -1,0 +1,1 @@
+"""Ciel tools that fetch public web pages and APIs."""

@@ -1,0 +1,1 @@
+"""Stored runs, approvals and an audit trail for Ciel."""

@@ -1,0 +1,1 @@
+"""A Ciel tool that runs commands in a sandbox."""

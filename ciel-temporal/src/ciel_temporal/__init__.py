@@ -1,0 +1,1 @@
+"""Ciel runs as Temporal workflows."""

@@ -1,0 +1,37 @@
+"""What the test suites of every distribution share."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def missing(reason):
+    """Skip on a user's machine; fail in CI, where everything must be there."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def program(name):
+    """The path of a program that a test needs."""
+    return shutil.which(name) or missing(f"{name} is not installed")
+
+
+def shared_data(name):
+    """A folder of outside test data, which lies beside the checkout."""
+    folder = ROOT.parent / "shared" / "data" / name
+    if not folder.is_dir():
+        pytest.skip(f"the outside test data is not at {folder}")
+    return folder
+
+
+def run(*command, check=True, **options):
+    """Run a command and capture its text. A failure shows all that it printed."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert not check or done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    return done
