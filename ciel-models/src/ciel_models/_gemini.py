@@ -1,0 +1,267 @@
+"""Google's Gemini API, in the field names of its SDK."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any
+
+import ciel
+from ciel import Media
+from ciel.runtime import ChatMessage, ChatRequest, ChatResponse, ToolCall, ToolSpec, Usage
+from ciel_models import _dialects
+from ciel_models._base import SdkProvider, Vendor
+from ciel_models._failures import ReplyError
+from ciel_models._layout import Layout, laid_out, without
+from ciel_models._messages import (
+    EMPTY,
+    PDF,
+    UNSIGNED,
+    Json,
+    arguments_object,
+    count,
+    instructions,
+    media_as_text,
+    mime_type,
+    response,
+)
+from ciel_models._options import vendor_options
+
+TIMEOUT_SECONDS = 600  # as in the other SDKs; this one would wait for ever
+
+_EXTRA_KEY = "gemini"
+_ENDINGS = {"STOP": None, "MAX_TOKENS": "length", "CONTINUATION": "length"}
+_is_refusal = re.compile(
+    "SAFETY|RECITATION|LANGUAGE|BLOCKLIST|PROHIBITED|SPII|ESCALATION|PUP_|MODEL_ARMOR"
+).search
+_TYPES_IN_RESULTS = {"image/png", "image/jpeg", "image/webp", PDF}
+_TYPES = {*_TYPES_IN_RESULTS, "image/heic", "image/heif"}
+# Gemini 3 demands signatures on calls, and is the first to take media inside a result.
+_is_before_gemini_3 = re.compile(r"gemini-[12]\b").search
+
+
+class _ChunkGatherer:
+    """Each chunk is a reply of its own, with the next parts and the usage so far."""
+
+    def __init__(self) -> None:
+        self._reply: Json = {}
+        self._candidate: Json = {}
+        self._parts: list[Json] = []
+
+    def add(self, event: Json) -> str:
+        candidate = _candidate(event)
+        self._reply |= event
+        self._candidate |= candidate
+        parts = candidate.get("content", {}).get("parts", [])
+        for part in parts:
+            if part.keys() == {"text"} and self._parts and self._parts[-1].keys() == {"text"}:
+                self._parts[-1] = {"text": self._parts[-1]["text"] + part["text"]}
+            elif part != {"text": ""}:
+                self._parts.append(part)
+        return "".join(part.get("text", "") for part in parts if not part.get("thought"))
+
+    def whole(self) -> Json | None:
+        if "finish_reason" not in self._candidate and not _is_blocked(self._reply):
+            return None
+        candidate = {**self._candidate, "content": {"parts": self._parts}}
+        return {**self._reply, "candidates": [candidate]}
+
+
+class GeminiProvider(SdkProvider):
+    """Gemini, on Google's own API or on Vertex."""
+
+    _vendor = Vendor(
+        module="google.genai",
+        extra="gemini",
+        key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),  # in the SDK's order
+        url_variable="GOOGLE_GEMINI_BASE_URL",
+    )
+    _gatherer = _ChunkGatherer
+
+    def _new_client(self, key: str) -> Any:
+        from google import genai
+
+        http: Any = {"timeout": TIMEOUT_SECONDS * 1000}
+        if self._base_url:
+            # The SDK adds a version to the URL, so one that is there already moves out.
+            url = re.fullmatch(r"(.*?)(?:/(v1\w*))?/*", self._base_url, re.DOTALL)
+            assert url
+            http |= {"base_url": url[1], "api_version": url[2]}
+        # Given no key, the SDK would take the one in the environment.
+        return _Client(genai.Client(vertexai=False, api_key=key or "none", http_options=http))
+
+    def _checked_client(self, client: Any) -> Any:
+        if not hasattr(getattr(client, "aio", None), "models"):
+            raise ciel.ConfigError(
+                f"GeminiProvider takes a google.genai.Client, not {type(client).__name__}."
+            )
+        return _Client(client)
+
+    def _encode(self, request: ChatRequest, client: Any) -> Json:
+        config = vendor_options(
+            request,
+            choice=self._tool_choice,
+            max_tokens="max_output_tokens",
+            stop="stop_sequences",
+            parallel_tool_calls=None,
+        )
+        if "timeout" in config:
+            timeout = int(config.pop("timeout") * 1000)
+            config["http_options"] = {**config.get("http_options", {}), "timeout": timeout}
+        if "extra_headers" in config:
+            headers = config.pop("extra_headers")
+            config["http_options"] = {**config.get("http_options", {}), "headers": headers}
+        if system := instructions(request.messages):
+            config["system_instruction"] = system
+        if request.tools:
+            functions = {"function_declarations": [_declaration(spec) for spec in request.tools]}
+            config["tools"] = [functions, *config.get("tools", ())]
+            if self._strict:
+                config = {**self._tool_choice("auto", None), **config}
+        config["automatic_function_calling"] = {"disable": True}
+        contents = _contents(request.messages, bool(_is_before_gemini_3(request.model or "")))
+        return {"model": request.model, "contents": contents, "config": config}
+
+    def _tool_choice(self, mode: str, tool: str | None) -> Json:
+        modes = {"auto": "VALIDATED" if self._strict else "AUTO", "none": "NONE", "required": "ANY"}
+        calling = {"mode": modes[mode], "allowed_function_names": [tool] if tool else None}
+        return {"tool_config": {"function_calling_config": calling}}
+
+    async def _send(self, client: Any, body: Json) -> Json:
+        return _as_json(await client.models.generate_content(**body))
+
+    async def _send_streamed(self, client: Any, body: Json) -> AsyncGenerator[Json]:
+        chunks = await client.models.generate_content_stream(**body)
+        async with contextlib.aclosing(chunks):
+            async for chunk in chunks:
+                yield _as_json(chunk)
+
+    def _decode(self, reply: Json, request: ChatRequest, client: Any) -> ChatResponse:
+        candidate, layout = _candidate(reply), Layout()
+        for part in candidate.get("content", {}).get("parts", ()):
+            if function := part.get("function_call"):
+                call = ToolCall(function.get("id", ""), function["name"], function.get("args", {}))
+                layout.add_call(call, without(part, "function_call"))
+            elif "text" in part and not part.get("thought"):
+                layout.add_text(part["text"], without(part, "text"))
+            elif part:
+                layout.add_opaque(part)
+        usage = reply.get("usage_metadata")
+        return response(
+            layout.text,
+            layout.calls,
+            ending=_ending(reply),
+            extra=layout.extra(_EXTRA_KEY),
+            usage=Usage(
+                input_tokens=count(usage, "prompt_token_count")
+                + count(usage, "tool_use_prompt_token_count"),
+                output_tokens=count(usage, "candidates_token_count")
+                + count(usage, "thoughts_token_count"),
+                cached_tokens=count(usage, "cached_content_token_count"),
+            ),
+            model=reply.get("model_version"),
+        )
+
+
+class _Client:
+    """The async half of a client. It holds the other half too, which closes when dropped."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.models = client.aio.models
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.aio.aclose()
+        self._client.close()
+
+
+def _as_json(reply: Any) -> Json:
+    fields: Json = reply.model_dump(mode="json", exclude_none=True, exclude={"sdk_http_response"})
+    return fields
+
+
+def _candidate(reply: Json) -> Json:
+    return next((c for c in reply.get("candidates", ()) if not c.get("index")), {})
+
+
+def _is_blocked(reply: Json) -> bool:
+    return "block_reason" in reply.get("prompt_feedback", {})
+
+
+def _ending(reply: Json) -> str | None:
+    if _is_blocked(reply):
+        return "refusal"
+    candidate = reply["candidates"][0]
+    reason = candidate.get("finish_reason", "STOP")
+    if _is_refusal(reason):
+        return "refusal"
+    if reason not in _ENDINGS:
+        # Such as a malformed call, which a second try usually mends.
+        raise ReplyError(f"The model stopped with {reason}. {candidate.get('finish_message', '')}")
+    return _ENDINGS[reason]
+
+
+def _declaration(spec: ToolSpec) -> Json:
+    schema = _dialects.gemini(spec.parameters)
+    return {"name": spec.name, "description": spec.description, "parameters_json_schema": schema}
+
+
+def _contents(history: Iterable[ChatMessage], is_old: bool) -> list[Json]:
+    contents: list[Json] = []
+    names: dict[str | None, str] = {}
+    results: list[Json] = []
+    shown: list[Json] = []
+    for message in history:
+        if message.role == "assistant":
+            names |= {call.id: call.name for call in message.tool_calls}
+            # All the results of these calls stand in one turn, and nothing else does.
+            results, shown = [], []
+            turns = [("model", _model_parts(message, is_old)), ("user", results), ("user", shown)]
+            contents += [{"role": role, "parts": parts} for role, parts in turns]
+        elif message.role == "tool":
+            inside = [m for m in message.media if not is_old and mime_type(m) in _TYPES_IN_RESULTS]
+            results.append(_result(message, names.get(message.tool_call_id, message.name), inside))
+            shown += [_media_part(media) for media in message.media if media not in inside]
+        elif message.role == "user":
+            text = [{"text": message.content}] if message.content else []
+            parts = [*text, *map(_media_part, message.media)] or [{"text": EMPTY}]
+            contents.append({"role": "user", "parts": parts})
+    return [content for content in contents if content["parts"]]
+
+
+def _model_parts(message: ChatMessage, is_old: bool) -> list[Json]:
+    parts = laid_out(message, _EXTRA_KEY, text_part=_text_part, call_part=_call_part)
+    first_call = next((part for part in parts if "function_call" in part), None)
+    if first_call and not is_old:
+        first_call.setdefault("thought_signature", UNSIGNED)
+    return parts
+
+
+def _text_part(text: str, fields: Json) -> Json | None:
+    return {"text": text, **fields} if text or fields else None
+
+
+def _call_part(call: ToolCall, fields: Json) -> Json:
+    function = {"id": call.id, "name": call.name, "args": arguments_object(call)}
+    return {"function_call": function, **fields}
+
+
+def _result(message: ChatMessage, name: str | None, media: list[Media]) -> Json:
+    result = {
+        "id": message.tool_call_id,
+        "name": name,
+        "response": {"error" if message.is_error else "output": message.content},
+        "parts": [_media_part(item) for item in media] or None,
+    }
+    return {"function_response": result}
+
+
+def _media_part(media: Media) -> Json:
+    kind = mime_type(media)
+    if kind in _TYPES or kind.startswith(("audio/", "video/")):
+        return {"inline_data": {"mime_type": kind, "data": media.data}}
+    return {"text": media_as_text(media)}

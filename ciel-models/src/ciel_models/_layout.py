@@ -1,0 +1,79 @@
+"""Sending a reply back in the shape in which it came.
+
+Vendors sign parts of a reply, and want them back unchanged and in order. Ciel's message has one
+text and a list of calls, so the rest is kept in its `extra` as a layout, one entry for each part:
+
+    {"part": {...}}                a part that only the vendor reads, such as signed thinking
+    {"part": {...}, "text": 12}    the next 12 characters of the text, and their other fields
+    {"part": {...}, "call": true}  the next call, and its other fields
+
+Text and calls are not stored twice, so a history that was repaired or edited is sent as it stands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ciel.runtime import ChatMessage, ToolCall
+from ciel_models._messages import Json
+
+
+class Layout:
+    """Takes a reply's parts in order."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.calls: list[ToolCall] = []
+        self._entries: list[Json] = []
+
+    def add_text(self, text: str, fields: Json) -> None:
+        self.text += text
+        self._entries.append({"part": fields, "text": len(text)})
+
+    def add_call(self, call: ToolCall, fields: Json) -> None:
+        self.calls.append(call)
+        self._entries.append({"part": fields, "call": True})
+
+    def add_opaque(self, part: Json) -> None:
+        self._entries.append({"part": part})
+
+    def extra(self, key: str) -> Json:
+        """The message's `extra`, which is empty where its text and calls say everything."""
+        has_fields = any(entry["part"] for entry in self._entries)
+        has_late_text = any("text" in entry for entry in self._entries[1:])
+        return {key: self._entries} if has_fields or has_late_text else {}
+
+
+def laid_out(
+    message: ChatMessage,
+    key: str,
+    *,
+    text_part: Callable[[str, Json], Json | None],
+    call_part: Callable[[ToolCall, Json], Json],
+) -> list[Json]:
+    """An assistant message's parts, in the layout under `key`; without one, text comes first."""
+    if not message.content.strip() and not message.tool_calls:
+        return []  # vendors refuse an empty turn, and reasoning that led to nothing
+    entries = list(message.extra.get(key, ()))
+    if not any("text" in entry for entry in entries):
+        first_call = next((i for i, entry in enumerate(entries) if "call" in entry), len(entries))
+        entries.insert(first_call, {"part": {}, "text": 0})
+    last_text = max(i for i, entry in enumerate(entries) if "text" in entry)
+
+    text, calls = message.content, list(message.tool_calls)
+    parts: list[Json | None] = []
+    for position, entry in enumerate(entries):
+        if "text" in entry:
+            length = len(text) if position == last_text else entry["text"]
+            parts.append(text_part(text[:length], entry["part"]))
+            text = text[length:]
+        elif "call" not in entry:
+            parts.append(entry["part"])
+        elif calls:
+            parts.append(call_part(calls.pop(0), entry["part"]))
+    return [*filter(None, parts), *(call_part(call, {}) for call in calls)]
+
+
+def without(part: Json, *names: str) -> Json:
+    """The fields of a part that are filled, other than the named ones."""
+    return {name: value for name, value in part.items() if name not in names and value is not None}

@@ -1,0 +1,202 @@
+"""Any JSON Schema, rewritten in the plain core of draft 2020-12 that vendors accept.
+
+A rewritten schema allows what its source allows, so it does not rule a right call out.
+What is taken out is told to the model in the description, and Ciel still enforces it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+from urllib.parse import unquote
+
+from ciel.providers import map_schema
+
+from ciel_models._messages import Json
+
+DEFS = "#/$defs/"
+_TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
+
+
+def _is(*kinds: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in kinds
+
+
+def _each(is_right: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda values: isinstance(values, list) and bool(values) and all(map(is_right, values))
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_type(value: Any) -> bool:
+    return value in _TYPES or (_each(_TYPES.__contains__)(value) and len(set(value)) == len(value))
+
+
+_is_schema, _is_number = _is(dict, bool), _is(int, float)
+
+# The keywords that are kept, each with a test of its value.
+_KEYWORDS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("title", "description", "format", "$ref"), _is(str)),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _is_number),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), _is_count),
+    **dict.fromkeys(("minProperties", "maxProperties"), _is_count),
+    **dict.fromkeys(("anyOf", "allOf", "prefixItems"), _each(_is_schema)),
+    **dict.fromkeys(("items", "additionalProperties"), _is_schema),
+    **dict.fromkeys(("default", "const"), lambda _: True),
+    **dict.fromkeys(("enum", "examples"), _each(lambda _: True)),
+    "type": _is_type,
+    "properties": _is(dict),
+    "required": lambda names: names == [] or _each(_is(str))(names),
+    "uniqueItems": _is(bool),
+    "multipleOf": lambda value: _is_number(value) and value > 0,
+    # Vendors compile patterns with engines that lack Unicode classes, lookaround and named groups.
+    "pattern": lambda text: isinstance(text, str) and not re.search(r"\\[pP1-9]|\(\?[^:]", text),
+}
+# Taken out without a word: a model learns nothing from these.
+_SILENT = ("$", "x-", "definitions", "discriminator", "nullable")
+
+
+def portable(schema: Json) -> Json:
+    """The schema of a tool's arguments, as one object whose references all lead into `$defs`."""
+    names: dict[str, str] = {}
+    pending: list[tuple[str, Json]] = []
+
+    def rewrite(node: Json) -> Json:
+        pointer = node.pop("$ref", None)
+        if isinstance(pointer, str) and (target := _resolve(pointer, schema)) is not None:
+            if pointer not in names:
+                names[pointer] = _new_name(pointer, names.values())
+                pending.append((names[pointer], target))
+            node["$ref"] = DEFS + names[pointer]
+        return _plain(node)
+
+    root, definitions = map_schema(schema, rewrite), {}
+    while pending:
+        name, target = pending.pop()
+        definitions[name] = map_schema(target, rewrite)
+    return with_definitions(_one_object(root, definitions), definitions)
+
+
+def with_definitions(root: Json, definitions: dict[str, Json]) -> Json:
+    """The root, with those definitions that it leads to."""
+    used = reachable(root, definitions)
+    return {**root, "$defs": {name: definitions[name] for name in sorted(used)}} if used else root
+
+
+def reachable(schema: Json, definitions: dict[str, Json]) -> set[str]:
+    """The names of the definitions that a schema refers to, directly or not."""
+    found: set[str] = set()
+    pending = [schema]
+
+    def note(node: Json) -> Json:
+        if "$ref" in node and (name := node["$ref"].removeprefix(DEFS)) not in found:
+            found.add(name)
+            pending.append(definitions[name])
+        return node
+
+    while pending:
+        map_schema(pending.pop(), note)
+    return found
+
+
+def described(node: Json, keywords: Collection[str]) -> Json:
+    """The node with these keywords moved into its description."""
+    told = [f"{k}: {json.dumps(v, ensure_ascii=False)}" for k, v in node.items() if k in keywords]
+    kept = {keyword: value for keyword, value in node.items() if keyword not in keywords}
+    if told:
+        kept["description"] = f"{kept.get('description', '')} ({'; '.join(told)})".lstrip()
+    return kept
+
+
+def types_of(node: Json) -> list[str]:
+    kind = node.get("type", [])
+    return kind if isinstance(kind, list) else [kind]
+
+
+def _resolve(pointer: str, root: Json) -> Json | None:
+    """What a reference within the schema points at. No other is ever followed."""
+    start, *steps = unquote(pointer).split("/")
+    target: Any = root if start == "#" else None
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(position): item for position, item in enumerate(target)}
+        name = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(name) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else None
+
+
+def _new_name(pointer: str, taken: Collection[str]) -> str:
+    name = re.sub(r"[^A-Za-z0-9_-]", "", pointer.rpartition("/")[2]) or "Arguments"
+    return name if name not in taken else _new_name(f"{name}_{len(taken)}", taken)
+
+
+def _plain(node: Json) -> Json:
+    if isinstance(node.get("items"), list):  # a tuple, as drafts before 2020 wrote it
+        node["prefixItems"] = node.pop("items")
+        node["items"] = node.pop("additionalItems", {})
+    if "oneOf" in node and "anyOf" not in node:
+        node["anyOf"] = node.pop("oneOf")
+    if "patternProperties" in node:
+        node.pop("additionalProperties", None)
+    node = {
+        keyword: value
+        for keyword, value in node.items()
+        if keyword in _KEYWORDS or not keyword.startswith(_SILENT)
+    }
+    unfit = [k for k, value in node.items() if k not in _KEYWORDS or not _KEYWORDS[k](value)]
+    node = described(node, unfit)
+
+    if "required" in node:
+        node["required"] = list(dict.fromkeys(node["required"]))
+    if "properties" in node:
+        node["properties"] = {name: _as_dict(inner) for name, inner in node["properties"].items()}
+    for keyword in node.keys() & {"anyOf", "allOf", "prefixItems"}:
+        node[keyword] = [_as_dict(inner) for inner in node[keyword]]
+    if "array" in types_of(node) or "items" in node:  # OpenAI refuses an array without items
+        node["items"] = {} if "prefixItems" in unfit else _as_dict(node.get("items"))
+    return node
+
+
+def _as_dict(schema: Any) -> Json:
+    return schema if isinstance(schema, dict) else {}
+
+
+def _one_object(root: Json, definitions: dict[str, Json]) -> Json:
+    """Vendors refuse a choice or a reference at the top, so their properties are listed there."""
+    unfit = root.keys() & {"enum", "const"}
+    if not root.keys() & {"$ref", "anyOf", "allOf"}:
+        return {
+            **described(root, unfit),
+            "type": "object",
+            "properties": root.get("properties", {}),
+        }
+
+    variants: dict[str, list[Json]] = {}
+    required: list[str] = []
+    for part, always in _parts(root, True, dict(definitions)):
+        required += part.get("required", []) if always else []
+        for name, inner in part.get("properties", {}).items():
+            variants.setdefault(name, [])
+            variants[name] += [] if inner in variants[name] else [inner]
+    top = {k: v for k, v in root.items() if k in ("title", "description", "anyOf", *unfit)}
+    return {
+        **described(top, {"anyOf", *unfit}),
+        "type": "object",
+        "properties": {n: v[0] if len(v) == 1 else {"anyOf": v} for n, v in variants.items()},
+        "required": list(dict.fromkeys(required)),
+    }
+
+
+def _parts(node: Json, always: bool, unseen: dict[str, Json]) -> Iterable[tuple[Json, bool]]:
+    """The schemas that describe the same object as `node`, and whether each always applies."""
+    yield node, always
+    if target := unseen.pop(node.get("$ref", "").removeprefix(DEFS), None):
+        yield from _parts(target, always, unseen)
+    for inner in node.get("allOf", ()):
+        yield from _parts(inner, always, unseen)
+    for inner in node.get("anyOf", ()):
+        yield from _parts(inner, False, unseen)

@@ -1,0 +1,93 @@
+"""Sending JSON through the OpenAI and Anthropic SDKs, which are built alike.
+
+Requests go through `client.post`, as the SDKs advise for fields that they do not know. That keeps
+a client's authentication and routing (Azure, Bedrock, Vertex), and skips its typed layer, which
+refuses other servers' options and walks the whole history on every turn.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import os
+from collections.abc import AsyncGenerator
+from typing import Any, ClassVar
+
+import ciel
+from ciel_models._base import SdkProvider, Vendor
+from ciel_models._messages import Json
+
+
+class RestProvider(SdkProvider):
+    """A provider that posts to one path."""
+
+    _path: ClassVar[str]
+    _post_options: ClassVar[Json] = {}
+
+    @property
+    def _sdk(self) -> Any:
+        return importlib.import_module(self._vendor.module)
+
+    def _checked_client(self, client: Any) -> Any:
+        packages = {kind.__module__.partition(".")[0] for kind in type(client).__mro__}
+        is_async = inspect.iscoroutinefunction(getattr(client, "post", None))
+        if not is_async or self._vendor.module not in packages:
+            raise ciel.ConfigError(
+                f"{type(self).__name__} takes an async client of the {self._vendor.module} "
+                f"package (their names start with Async), not {type(client).__name__}."
+            )
+        return client
+
+    async def _send(self, client: Any, body: Json) -> Json:
+        reply: Json = await self._post(client, body)
+        return reply
+
+    async def _send_streamed(self, client: Any, body: Json) -> AsyncGenerator[Json]:
+        streamed = {"stream": True, "stream_cls": self._sdk.AsyncStream[object]}
+        async with await self._post(client, {**body, "stream": True}, **streamed) as events:
+            async for event in events:
+                yield event
+
+    async def _post(self, client: Any, body: Json, **streamed: Any) -> Any:
+        options = {**self._post_options, "headers": dict(body.pop("extra_headers", {}))}
+        if "timeout" in body:
+            options["timeout"] = body.pop("timeout")
+        if not (self._borrowed or self._build or self._given_key()):
+            options["headers"] = {"Authorization": self._sdk.omit, **options["headers"]}
+        return await client.post(self._path, body=body, cast_to=object, options=options, **streamed)
+
+    def _withheld_headers(self, variable: str, *others: str) -> Json:
+        """What the SDK would add from the environment, which goes only with a key from there."""
+        if self._api_key is None:
+            return {}
+        lines = os.environ.get(variable, "").split("\n")
+        names = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        withheld = dict.fromkeys([*names, *others], self._sdk.omit)
+        key = self._given_key()
+        return {
+            name: f"Bearer {key}" if key and name.lower() == "authorization" else omit
+            for name, omit in withheld.items()
+        }
+
+
+class OpenAISdkProvider(RestProvider):
+    """What the two providers on the OpenAI SDK share."""
+
+    _vendor = Vendor(
+        module="openai",
+        extra="openai",
+        key_variables=("OPENAI_API_KEY",),
+        url_variable="OPENAI_BASE_URL",
+    )
+    # Without this, the SDK may fall back on OPENAI_ADMIN_KEY.
+    _post_options: ClassVar[Json] = {"security": {"bearer_auth": True}}
+
+    def _new_client(self, key: str) -> Any:
+        return self._sdk.AsyncOpenAI(
+            base_url=self._base_url,
+            api_key=key or "none",
+            max_retries=0,
+            default_headers=self._withheld_headers(
+                "OPENAI_CUSTOM_HEADERS", "OpenAI-Organization", "OpenAI-Project"
+            ),
+        )

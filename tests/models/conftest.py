@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support_models", "support_wires")
+
+from support_models import ModelServer  # noqa: E402
+from support_wires import WIRES  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def no_vendor_settings(monkeypatch):
+    """Keep a developer's own keys and servers out of the tests."""
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "OLLAMA_", "AZURE_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture(params=WIRES, ids=lambda wire: wire.prefix)
+def wire(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def streamed(request):
+    return request.param
