@@ -17,10 +17,26 @@ def no_vendor_settings(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
 
 
-@pytest.fixture
-def server():
+@pytest.fixture(scope="module")
+def module_server():
     with ModelServer() as server:
         yield server
+
+
+@pytest.fixture
+def server(module_server):
+    module_server.answers.clear()
+    module_server.requests.clear()
+    return module_server
+
+
+@pytest.fixture(scope="module")
+async def providers(module_server):
+    """One provider of each kind for a whole module, which needs an `anyio_backend` as wide."""
+    providers = {wire: wire.provider(module_server) for wire in WIRES}
+    yield providers
+    for provider in providers.values():
+        await provider.aclose()
 
 
 @pytest.fixture(params=WIRES, ids=lambda wire: wire.prefix)

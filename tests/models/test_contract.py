@@ -20,7 +20,6 @@ from support_models import (
     KEY,
     WEATHER,
     Answer,
-    ModelServer,
     arguments,
     ask,
     chat,
@@ -43,27 +42,9 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(scope="module")
-async def shared():
-    """One server, and one provider of each kind, for the module: a client is slow to build."""
-    with ModelServer() as server:
-        providers = {wire: wire.provider(server) for wire in WIRES}
-        yield server, providers
-        for provider in providers.values():
-            await provider.aclose()
-
-
 @pytest.fixture
-def server(shared):
-    server, _ = shared
-    server.answers.clear()
-    server.requests.clear()
-    return server
-
-
-@pytest.fixture
-def provider(shared, wire):
-    return shared[1][wire]
+def provider(providers, wire):
+    return providers[wire]
 
 
 @pytest.fixture
@@ -137,9 +118,9 @@ async def test_a_history_that_was_edited_is_sent_as_it_stands(wire, provider, se
 
 
 @pytest.mark.parametrize("source", WIRES, ids=lambda wire: f"from-{wire.prefix}")
-async def test_a_saved_history_continues_on_any_provider(source, wire, shared, server, sent):
+async def test_a_saved_history_continues_on_any_provider(source, wire, providers, server, sent):
     server.answers.append(source.answer(Reply("", CALLS, signed=True)))
-    message = saved((await shared[1][source].complete(chat())).choice.message)
+    message = saved((await providers[source].complete(chat())).choice.message)
     results = [result(call, "ok") for call in message.tool_calls]
 
     transcript = await sent(

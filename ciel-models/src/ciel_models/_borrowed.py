@@ -8,6 +8,8 @@ from typing import Any
 
 import ciel
 
+ONE_PER_LOOP = "To serve several loops, pass a function that builds a client: client=lambda: ..."
+
 
 class BorrowedClient:
     """Keeps a client to one event loop at a time, as its connections hang on any other."""
@@ -26,5 +28,5 @@ class BorrowedClient:
                 return self._client
         raise ciel.ConfigError(
             "This provider's client is in use on another event loop (run() has one of its own). "
-            "To serve several loops, pass a function that builds a client: client=lambda: ..."
+            + ONE_PER_LOOP
         )

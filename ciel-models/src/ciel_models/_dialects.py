@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ciel.providers import map_schema
-
 from ciel_models._messages import Json
 from ciel_models._portable import described, portable, reachable, types_of
 
@@ -66,9 +65,13 @@ def gemini(schema: Json) -> Json:
     return schema
 
 
-@_dialect
 def openai_strict(schema: Json) -> Json | None:
     """For OpenAI's strict mode, where every property is required. None if it cannot be said so."""
+    return None if schema.keys() & {"anyOf", "oneOf"} else _openai_strict(schema)
+
+
+@_dialect
+def _openai_strict(schema: Json) -> Json | None:
     required = schema.get("required", ())
     # Ciel reads null for an optional parameter as leaving it out.
     schema["properties"] = {

@@ -19,6 +19,7 @@ from ciel.providers import (
     RateLimitError,
     UnavailableError,
 )
+from ciel_models._borrowed import ONE_PER_LOOP
 
 MAX_MESSAGE_CHARACTERS = 2_000
 
@@ -124,6 +125,8 @@ def _without_reply(error: Exception, request: Any) -> tuple[type[ProviderError],
         return UnavailableError, "The reply is not JSON, or broke off. Is base_url right?"
     if isinstance(error, TypeError | ValueError):
         return BadRequestError, f"The request cannot be sent. {detail}"
+    if "Event loop is closed" in detail:
+        return UnavailableError, f"The client's connection ended with its loop. {ONE_PER_LOOP}"
     server = request.url.netloc.decode() if request else "the model's server"
     return UnavailableError, f"The connection to {server} failed. {detail}"
 

@@ -1,6 +1,7 @@
 """Any JSON Schema, rewritten in the plain core of draft 2020-12 that vendors accept.
 
-A rewritten schema allows what its source allows, so it does not rule a right call out.
+A rewritten schema allows what its source allows, so it does not rule a right call out. (With a
+choice at the top, a parameter of one branch is held to its type even in a call of another.)
 What is taken out is told to the model in the description, and Ciel still enforces it.
 """
 
@@ -13,7 +14,6 @@ from typing import Any
 from urllib.parse import unquote
 
 from ciel.providers import map_schema
-
 from ciel_models._messages import Json
 
 DEFS = "#/$defs/"
@@ -36,6 +36,16 @@ def _is_type(value: Any) -> bool:
     return value in _TYPES or (_each(_TYPES.__contains__)(value) and len(set(value)) == len(value))
 
 
+def _is_pattern(text: Any) -> bool:
+    # Vendors compile patterns with engines that lack Unicode classes, lookaround and named groups.
+    if not isinstance(text, str) or re.search(r"\\[pP1-9]|\(\?[^:]|\[\[", text):
+        return False
+    try:
+        return bool(re.compile(text))
+    except (re.error, OverflowError):
+        return False
+
+
 _is_schema, _is_number = _is(dict, bool), _is(int, float)
 
 # The keywords that are kept, each with a test of its value.
@@ -53,21 +63,22 @@ _KEYWORDS: dict[str, Callable[[Any], bool]] = {
     "required": lambda names: names == [] or _each(_is(str))(names),
     "uniqueItems": _is(bool),
     "multipleOf": lambda value: _is_number(value) and value > 0,
-    # Vendors compile patterns with engines that lack Unicode classes, lookaround and named groups.
-    "pattern": lambda text: isinstance(text, str) and not re.search(r"\\[pP1-9]|\(\?[^:]", text),
+    "pattern": _is_pattern,
 }
 # Taken out without a word: a model learns nothing from these.
-_SILENT = ("$", "x-", "definitions", "discriminator", "nullable")
+_SILENT = ("$", "x-", "definitions", "discriminator")
 
 
 def portable(schema: Json) -> Json:
     """The schema of a tool's arguments, as one object whose references all lead into `$defs`."""
     names: dict[str, str] = {}
     pending: list[tuple[str, Json]] = []
+    # An inner `$id` moves the base of the references below it. Those are not followed.
+    targets = {} if _has_inner_id(schema) else schema
 
     def rewrite(node: Json) -> Json:
         pointer = node.pop("$ref", None)
-        if isinstance(pointer, str) and (target := _resolve(pointer, schema)) is not None:
+        if isinstance(pointer, str) and (target := _resolve(pointer, targets)):
             if pointer not in names:
                 names[pointer] = _new_name(pointer, names.values())
                 pending.append((names[pointer], target))
@@ -115,6 +126,17 @@ def described(node: Json, keywords: Collection[str]) -> Json:
 def types_of(node: Json) -> list[str]:
     kind = node.get("type", [])
     return kind if isinstance(kind, list) else [kind]
+
+
+def _has_inner_id(schema: Json) -> bool:
+    ids: list[Any] = []
+
+    def note(node: Json) -> Json:
+        ids.append(node.get("$id"))
+        return node
+
+    map_schema(schema, note)
+    return any(isinstance(id, str) and not id.startswith("#") for id in ids[:-1])
 
 
 def _resolve(pointer: str, root: Json) -> Json | None:
