@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ciel._state import AgentResponse
+    from ciel._agent.response import AgentResponse
 
 
 class CielError(Exception):

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 
 import attrs
 
-from ciel._media import Media
-from ciel._spec import ToolSpec
+from ciel._values.media import Media
+from ciel._values.spec import ToolSpec
 
 Role = Literal["system", "user", "assistant", "tool"]
 _ROLES = get_args(Role)
@@ -40,7 +40,7 @@ class ToolCall:
         function = stored.get("function") or stored
         return cls(
             stored.get("id") or "",
-            function.get("name") or "",
+            str(function.get("name") or ""),
             function.get("arguments"),
             fault=stored.get("fault"),
             extra=stored.get("extra") or {},
@@ -51,6 +51,18 @@ def as_tool_calls(calls: Iterable[ToolCall | Mapping[str, Any]] | None) -> tuple
     if not calls:
         return ()
     return tuple([c if isinstance(c, ToolCall) else ToolCall.from_dict(c) for c in calls])
+
+
+def with_unique_ids(calls: Iterable[ToolCall], taken: frozenset[str]) -> list[ToolCall]:
+    """The calls, with a new id for each that has none or one that is in use."""
+    unique: dict[str, ToolCall] = {}
+    for call in calls:
+        id, number = call.id, len(taken) + len(unique)
+        while not (isinstance(id, str) and id and id.isascii()) or id in taken or id in unique:
+            number += 1
+            id = f"call_{number}"
+        unique[id] = call if id is call.id else attrs.evolve(call, id=id)
+    return list(unique.values())
 
 
 def _text(content: str | None) -> str:

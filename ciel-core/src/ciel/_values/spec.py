@@ -8,8 +8,8 @@ import zlib
 
 import attrs
 
-from ciel._errors import DefinitionError
-from ciel._schema import Schema, object_schema
+from ciel._values.errors import DefinitionError
+from ciel._values.schema import Schema, object_schema
 
 # What OpenAI, Anthropic and Gemini all accept.
 _is_legal = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}").fullmatch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import AsyncIterator
 
-from ciel._chat import ChatRequest, ChatResponse
+from ciel._values.chat import ChatRequest, ChatResponse
 
 
 class ChatProvider(abc.ABC):

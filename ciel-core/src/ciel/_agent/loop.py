@@ -1,0 +1,140 @@
+"""The agent loop, as a state machine with no I/O, ids or clock. Its rules:
+
+1. With no open calls, ask the model. Each reply is one turn.
+2. Go on if and only if the reply has calls, whatever its finish reason says.
+3. In a reply that hit the token limit or is a refusal, no call runs; each is told why.
+4. Every call gets an id of its own, arguments that are a JSON object, and exactly one result.
+5. A result of `approval_pending` or `in_progress` is provisional. The run waits, and `resumed`
+   opens those calls again.
+6. After `max_turns` replies the run ends, once the last calls have their results.
+
+A driver asks `next_step`, does what it says, and passes the outcome to `advance`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import attrs
+
+from ciel._agent.response import Status
+from ciel._agent.state import RunState
+from ciel._values.arguments import InvalidArguments, read_arguments
+from ciel._values.chat import NO_USAGE, ChatMessage, ChatResponse, ToolCall, with_unique_ids
+from ciel._values.result import ToolResult
+from ciel._values.secrets import NO_SECRETS
+from ciel._values.spec import wire_name
+
+_PROVISIONAL = ("approval_pending", "in_progress")
+_ENDINGS: dict[str | None, Status] = {
+    "length": "truncated",
+    "max_tokens": "truncated",
+    "refusal": "refused",
+    "content_filter": "refused",
+}
+_FAULTS: dict[Status, str] = {
+    "truncated": "The tool did not run: your reply hit the token limit, so the call may be cut "
+    "off. Send it again, with less in it or with fewer calls at once.",
+    "refused": "The tool did not run: the reply was stopped by a content filter.",
+}
+
+
+@attrs.frozen
+class AskModel:
+    """Send the conversation to the model. The outcome is its `ChatResponse`."""
+
+
+@attrs.frozen
+class RunCalls:
+    """Run the open calls at these positions. The outcome maps each position to its result."""
+
+    positions: tuple[int, ...]
+
+
+@attrs.frozen
+class Finished:
+    """Nothing is left to do, for good or, with the status `waiting`, for now."""
+
+    status: Status
+
+
+_ASK_MODEL = AskModel()
+
+
+def next_step(state: RunState) -> AskModel | RunCalls | Finished:
+    """What a driver should do next."""
+    if state.status:
+        return Finished(state.status)
+    if not state.answers:
+        return _ASK_MODEL
+    return RunCalls(tuple([place for place, answer in enumerate(state.answers) if answer is None]))
+
+
+def advance(state: RunState, outcome: ChatResponse | Mapping[int, ToolResult]) -> RunState:
+    """The state after the outcome of a step."""
+    is_reply = isinstance(outcome, ChatResponse)
+    if state.status or is_reply == bool(state.answers):
+        raise ValueError(f"This outcome does not belong to the next step, {next_step(state)}.")
+    if isinstance(outcome, ChatResponse):
+        return _after_reply(state, outcome)
+    return _after_calls(state, outcome)
+
+
+def resumed(state: RunState) -> RunState:
+    """A waiting run with its provisional results dropped. Any other run is unchanged."""
+    if state.status != "waiting":
+        return state
+    answers = [a if a and a.error_kind not in _PROVISIONAL else None for a in state.answers]
+    return attrs.evolve(state, answers=tuple(answers), status=None)
+
+
+def _after_reply(state: RunState, reply: ChatResponse) -> RunState:
+    said, ids = reply.choice.message, state._call_ids
+    ending = _ENDINGS.get(reply.choice.finish_reason, "done")
+    calls = []
+    if said.tool_calls:
+        fault = _FAULTS.get(ending)
+        calls = [_well_formed(call, fault) for call in with_unique_ids(said.tool_calls, ids)]
+        ids = ids.union([call.id for call in calls])
+    text = NO_SECRETS.mask(said.content)
+    if calls or text is not said.content or said.role != "assistant":
+        said = ChatMessage("assistant", text, calls, media=said.media, extra=said.extra)
+    return RunState(
+        state.info,
+        (*state.messages, said),
+        state.results,
+        (None,) * len(calls),
+        state.usage if reply.usage is NO_USAGE else state.usage + reply.usage,
+        state.turn + 1,
+        state.version + 1,
+        None if calls else ending,
+        call_ids=ids,
+    )
+
+
+def _well_formed(call: ToolCall, fault: str | None) -> ToolCall:
+    try:
+        arguments = read_arguments(call.arguments)
+    except InvalidArguments as error:
+        arguments, fault = {}, fault or str(error)
+    name = wire_name(call.name)
+    return ToolCall(call.id, name, arguments, fault=call.fault or fault, extra=call.extra)
+
+
+def _after_calls(state: RunState, outcome: Mapping[int, ToolResult]) -> RunState:
+    answers = tuple([answer or outcome.get(place) for place, answer in enumerate(state.answers)])
+    settled = [answer for answer in answers if answer and answer.error_kind not in _PROVISIONAL]
+    if len(settled) < len(answers):
+        status: Status | None = "waiting" if all(answers) else None
+        return attrs.evolve(state, answers=answers, version=state.version + 1, status=status)
+    return RunState(
+        state.info,
+        state.messages + tuple([result.to_message() for result in settled]),
+        state.results + tuple(settled),
+        (),
+        state.usage,
+        state.turn,
+        state.version + 1,
+        "max_turns" if state.turn >= state.info.max_turns else None,
+        call_ids=state._call_ids,
+    )

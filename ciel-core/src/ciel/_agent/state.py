@@ -1,0 +1,132 @@
+"""A run as a value, and its stored form."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from ciel._agent.response import AgentResponse, PendingCall, Status
+from ciel._values.chat import NO_USAGE, ChatMessage, ToolCall, Usage
+from ciel._values.errors import CielError
+from ciel._values.result import ToolResult, failure, finished
+from ciel._values.secrets import NO_SECRETS
+
+FORMAT = 1
+
+
+@attrs.frozen(kw_only=True)
+class RunInfo:
+    """What never changes during a run.
+
+    In a large catalogue, `suggested` names the tools that best match the prompt.
+    """
+
+    run_id: str
+    tenant_id: str | None = None
+    session_id: str | None = None
+    user: str | None = None
+    metadata: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    max_turns: int = 10
+    suggested: tuple[str, ...] = ()
+
+
+@attrs.frozen
+class RunState:
+    """All that a run needs in order to go on, in this process or another.
+
+    Attributes:
+        messages: The conversation. If it ends in calls, their results are still in `answers`.
+        results: Those of earlier turns.
+        answers: One place for each open call: None, or its result so far.
+        turn: How many replies the model has given.
+        version: How many steps the run has taken; what a store compares.
+        status: None while the run is under way.
+    """
+
+    info: RunInfo
+    messages: tuple[ChatMessage, ...]
+    results: tuple[ToolResult, ...] = ()
+    answers: tuple[ToolResult | None, ...] = ()
+    usage: Usage = NO_USAGE
+    turn: int = 0
+    version: int = 0
+    status: Status | None = None
+    _call_ids: frozenset[str] = attrs.field(repr=False, eq=False, kw_only=True)
+
+    @_call_ids.default
+    def _ids_in_use(self) -> frozenset[str]:
+        return frozenset([call.id for message in self.messages for call in message.tool_calls])
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        """The open calls."""
+        return self.messages[-1].tool_calls if self.answers else ()
+
+    def to_response(self) -> AgentResponse:
+        """The run as it stands, with a result for every call in its messages."""
+        results, messages, pending = list(self.results), list(self.messages), []
+        for call, answer in zip(self.calls, self.answers, strict=True):
+            answer = answer or _unanswered(call)
+            results.append(answer)
+            messages.append(answer.to_message())
+            if answer.error_kind == "approval_pending":
+                id = answer.metadata.get("approval_id", answer.id)
+                pending.append(PendingCall(id, answer.name, answer.metadata.get("arguments", {})))
+        replies = (m.content for m in reversed(self.messages) if m.role == "assistant")
+        return AgentResponse(
+            text=next(replies) if self.turn else "",
+            status=self.status or "interrupted",
+            tool_results=results,
+            messages=messages,
+            usage=self.usage,
+            run_id=self.info.run_id,
+            pending=pending,
+        )
+
+    def to_json(self) -> str:
+        """The stored form, which every later release can read."""
+        stored = {
+            "format": FORMAT,
+            **attrs.asdict(self.info, recurse=False),
+            "messages": [message.to_dict() for message in self.messages],
+            "results": [result.to_dict() for result in self.results],
+            "answers": [answer and answer.to_dict() for answer in self.answers],
+            "usage": attrs.asdict(self.usage),
+            "turn": self.turn,
+            "version": self.version,
+            "status": self.status,
+        }
+        try:
+            return json.dumps(stored, separators=(",", ":"))
+        except (TypeError, ValueError) as error:
+            raise CielError(f"A stored run's metadata must be JSON data: {error}.") from None
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> RunState:
+        """The reverse of `to_json`."""
+        stored = json.loads(text)
+        if stored.get("format") != FORMAT:
+            raise CielError(
+                f"This run is stored in format {stored.get('format')!r}, and this release reads "
+                f"format {FORMAT}. Upgrade Ciel."
+            )
+        info = {field.name: stored[field.name] for field in attrs.fields(RunInfo)}
+        info["suggested"] = tuple(info["suggested"])
+        return cls(
+            RunInfo(**info),
+            tuple(map(ChatMessage.from_dict, stored["messages"])),
+            tuple(map(ToolResult.from_dict, stored["results"])),
+            tuple(answer and ToolResult.from_dict(answer) for answer in stored["answers"]),
+            Usage(**stored["usage"]),
+            stored["turn"],
+            stored["version"],
+            stored["status"],
+        )
+
+
+def _unanswered(call: ToolCall) -> ToolResult:
+    outcome = failure("outcome_unknown", "The run ended before this call had a result.")
+    return finished(outcome, call.id, call.name, 0.0, NO_SECRETS, 1000)

@@ -1,0 +1,1 @@
+"""Concurrency that knows nothing of tools: threads, slots, pools, the background loop."""

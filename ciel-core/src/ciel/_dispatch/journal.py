@@ -1,0 +1,28 @@
+"""The seam through which calls become durable."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from ciel._tools.call import Call, Decision
+from ciel._values.result import ToolResult
+
+
+class CallJournal(Protocol):
+    """Keeps approvals, and lets each call run at most once across processes.
+
+    A call is known by its tenant and `context.idempotency_key`. If `review` or `claim` raises,
+    the call is denied, unless its tool is read-only and needs no approval.
+    """
+
+    async def review(self, call: Call) -> Decision:
+        """Decide a call that needs approval, when there is no approver or it says to wait."""
+
+    async def claim(self, call: Call, *, lease: float) -> ToolResult | None:
+        """Take the right to run the call for `lease` seconds, and return None.
+
+        Or return what to answer instead: the stored result, `in_progress` or `outcome_unknown`.
+        """
+
+    async def settle(self, call: Call, result: ToolResult) -> None:
+        """Store the result of a claimed call. It gets the very `call` that `claim` got."""

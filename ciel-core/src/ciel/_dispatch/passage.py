@@ -1,0 +1,255 @@
+"""The way of one call, from a model's request to its one result.
+
+    find → read and validate → middleware → approve → wait for a slot → claim
+         → inject and invoke (deadline, retries) → mask, encode, cap → settle → observers
+
+Only the host's own mistakes raise, and cancellation. A cancelled call still gets its result.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+
+from ciel._aio.tasks import despite_cancellation
+from ciel._dispatch import approval, tracing
+from ciel._dispatch.execution import Execution
+from ciel._dispatch.log import describe, log_failure
+from ciel._dispatch.provider import ToolProvider
+from ciel._setup.tenant import Tenant
+from ciel._tools.call import Call
+from ciel._tools.tool import Tool
+from ciel._values.arguments import InvalidArguments, read_arguments
+from ciel._values.chat import ToolCall
+from ciel._values.context import Context
+from ciel._values.errors import ToolError, did_you_mean
+from ciel._values.result import ToolResult, failure, finished
+from ciel._values.spec import ToolSpec
+
+_NOT_RUN = "The tool did not run: the call was cancelled."
+_WITHHELD = "The tool ran, but its result is withheld: {}."
+
+
+@attrs.define(eq=False)
+class Passage:
+    """One call. `tool` is None if the tenant has no such tool. `result` is set at the end."""
+
+    provider: ToolProvider
+    tenant: Tenant
+    request: ToolCall
+    tool: Tool | None
+    context: Context
+    toolset: str | None = None
+    run_id: str | None = None
+    keyed: bool = False
+    on_result: Callable[[ToolResult], object] | None = None
+    result: ToolResult | None = None
+    _call: Call | None = None
+    _finished: ToolResult | None = None
+    _execution: Execution | None = None
+    _started: float = attrs.Factory(time.perf_counter)
+
+    async def run(self) -> ToolResult:
+        with tracing.tool_span(self.request, self.tool, self.context) as span:
+            try:
+                result = self._finish(await self._reach_tool())
+            except asyncio.CancelledError:
+                await despite_cancellation(self.cancel())
+                raise
+            self.result = result
+            if span:
+                tracing.record_result(span, self._seen(), result)
+        if self.on_result:
+            self.on_result(result)
+        if self.provider._observers:
+            await despite_cancellation(self._observe(result))
+        return result
+
+    async def cancel(self) -> None:
+        """Give the call its result after its caller has left, or before it has begun."""
+        result = await self._stop_execution()
+        if result and result.error is None and self.provider._middleware:
+            result = failure("failed", _WITHHELD.format("the call was cancelled"))
+        self.result = self._finish(result or failure("cancelled", _NOT_RUN))
+        await self._observe(self.result)
+
+    async def _reach_tool(self) -> ToolResult:
+        tool = self.tool
+        if tool is None:
+            return failure("unknown_tool", self._no_such_tool())
+        self.tenant.settings(tool.toolset)
+        if self.request.fault:
+            return failure("invalid_arguments", self.request.fault)
+        call = self._validate(tool, self.request.arguments)
+        if isinstance(call, ToolResult):
+            return call
+        return await self._through_middleware(tool, call, 0)
+
+    def _validate(self, tool: Tool, sent: Any) -> Call | ToolResult:
+        try:
+            sent, arguments = tool._binding.validate(read_arguments(sent))
+        except InvalidArguments as error:
+            return failure("invalid_arguments", str(error))
+        except (Exception, SystemExit) as error:  # A validator of the tool's own broke.
+            log_failure(f"A validator of {tool.name!r} raised.", error, self.tenant.secrets)
+            return failure("invalid_arguments", f"The tool did not run: {describe(error)}", error)
+        self._call = self._as_call(tool.spec, arguments, sent)
+        return self._call
+
+    def _through_middleware(self, tool: Tool, call: Call, depth: int) -> Awaitable[ToolResult]:
+        if depth == len(self.provider._middleware):
+            return self._approve_and_run(tool, call)
+        return self._wrap(tool, call, depth)
+
+    async def _wrap(self, tool: Tool, call: Call, depth: int) -> ToolResult:
+        may_proceed = True
+
+        async def proceed(changed: Call = call) -> ToolResult:
+            nonlocal may_proceed
+            if not may_proceed:
+                raise RuntimeError(
+                    "Middleware may call proceed() only once, and before it returns."
+                )
+            may_proceed = False
+            onward = call if changed is call else self._validate(tool, _as_sent(changed, call))
+            if isinstance(onward, ToolResult):
+                return self._finish(onward)
+            return self._finish(await self._through_middleware(tool, onward, depth + 1))
+
+        try:
+            answer = self.provider._middleware[depth](call, proceed)
+            answer = await answer if inspect.isawaitable(answer) else answer
+        except ToolError as error:
+            reason = describe(error).rstrip(".")
+        except (Exception, SystemExit) as error:
+            log_failure("Middleware raised.", error, self.tenant.secrets)
+            reason = "a policy failed"
+        else:
+            if answer is not None:
+                # It may have left `proceed` unfinished, as under a timeout of its own.
+                await self._stop_execution()
+                return self._finish(answer, afresh=True)
+            reason = "a policy gave no result"
+        finally:
+            may_proceed = False
+        result = await self._stop_execution()
+        if result is None:
+            return failure("denied", f"The tool did not run: {reason}.")
+        if result.error_kind in (None, "failed"):
+            return failure("failed", _WITHHELD.format(reason))
+        return result
+
+    async def _stop_execution(self) -> ToolResult | None:
+        return await self._execution.cancel() if self._execution else None
+
+    async def _approve_and_run(self, tool: Tool, call: Call) -> ToolResult:
+        provider, decision = self.provider, None
+        if provider._observers:
+            call.masked_arguments  # noqa: B018  Fixed now, before the tool can alter them.
+        if tool.approval is not False:
+            decision = await approval.decide(
+                call, tool.approval, provider._approver, provider._journal
+            )
+        if decision is not None:
+            if not decision:
+                return approval.refusal(call, decision)
+            if decision.idempotency_key:
+                context = attrs.evolve(call.context, idempotency_key=decision.idempotency_key)
+                call = self._call = attrs.evolve(call, context=context)
+        self._execution = Execution(provider, self.tenant, tool, call, decision, self._finish)
+        return await self._execution.run()
+
+    def _finish(self, outcome: Any, *, afresh: bool = False) -> ToolResult:
+        """Mask, encode and cap, unless that is what made this very result."""
+        if self._finished and outcome is self._finished and not afresh:
+            return self._finished
+        self._finished = finished(
+            outcome,
+            self.request.id,
+            self.tool.spec.name if self.tool else self.tenant.secrets.mask(self.request.name[:200]),
+            (time.perf_counter() - self._started) * 1000,
+            self.tenant.secrets,
+            self.provider._limits.result_chars,
+        )
+        return self._finished
+
+    async def _observe(self, result: ToolResult) -> None:
+        for observer in self.provider._observers:
+            try:
+                if inspect.isawaitable(pending := observer(self._seen(), result)):
+                    await pending
+            except (Exception, SystemExit) as error:
+                log_failure("An observer raised.", error, self.tenant.secrets)
+
+    def _seen(self) -> Call:
+        """The call for observers, also if it was refused before validation."""
+        if self._call is None:
+            try:
+                sent = read_arguments(self.request.arguments)
+            except InvalidArguments:
+                sent = {}
+            name = self.tenant.secrets.mask(self.request.name[:200]).strip() or "(unnamed)"
+            self._call = self._as_call(self.tool.spec if self.tool else ToolSpec(name), sent, sent)
+        return self._call
+
+    def _as_call(self, spec: ToolSpec, arguments: dict[str, Any], sent: dict[str, Any]) -> Call:
+        return Call(
+            spec,
+            arguments,
+            self.context,
+            tool=self.tool,
+            run_id=self.run_id,
+            keyed=self.keyed,
+            sent=sent,
+            secrets=self.tenant.secrets,
+        )
+
+    def _no_such_tool(self) -> str:
+        name, known = self.request.name[:200], self.tenant.catalog.wire_names(self.toolset)
+        listing = f" The tools are: {', '.join(sorted(known))}." if 0 < len(known) <= 20 else ""
+        return f"There is no tool named {name!r}.{did_you_mean(name, known) or listing}"
+
+
+def _as_sent(changed: Call, original: Call) -> dict[str, Any]:
+    """Middleware's arguments, with untouched ones as they came, so no validator runs twice."""
+    untouched = {
+        name
+        for name, value in original.arguments.items()
+        if changed.arguments.get(name, ...) is value
+    }
+    if not original._sent.keys() <= original.arguments.keys():  # Some came under an alias.
+        return dict(changed.arguments)
+    return {
+        name: original._sent[name] if name in untouched else value
+        for name, value in changed.arguments.items()
+        if name not in untouched or name in original._sent
+    }
+
+
+async def run_all(passages: list[Passage]) -> list[ToolResult]:
+    """Run calls side by side. If the caller leaves, every one of them is settled first."""
+    if len(passages) < 2:
+        return [await passages[0].run()] if passages else []
+    running = [asyncio.create_task(passage.run()) for passage in passages]
+    try:
+        await asyncio.wait(running)
+    except asyncio.CancelledError:
+        await despite_cancellation(_cancel_all(passages, running))
+        raise
+    for error in [error for task in running if (error := task.exception())]:
+        raise error
+    return [task.result() for task in running]
+
+
+async def _cancel_all(passages: list[Passage], running: list[asyncio.Task[ToolResult]]) -> None:
+    for task in running:
+        task.cancel()
+    await asyncio.gather(*running, return_exceptions=True)
+    for passage in passages:
+        if passage.result is None:
+            await passage.cancel()

@@ -1,0 +1,1 @@
+"""What each tenant is offered: registry, configuration and plugins."""

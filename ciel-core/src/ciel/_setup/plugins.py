@@ -1,0 +1,126 @@
+"""Asking plugins for their answers."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import pluggy
+
+from ciel._setup import discovery, hooks
+from ciel._setup.config import Config
+from ciel._tools.toolset import Toolset
+from ciel._values.errors import CielError, PluginError, choices
+
+_HOOKS = [name for name in vars(hooks) if name.startswith("ciel_")]
+
+
+class Plugins:
+    """Plugins, each an object or an installed name in `group`, in the order given."""
+
+    def __init__(
+        self,
+        plugins: Iterable[object] = (),
+        *,
+        config: Config | None = None,
+        group: str = discovery.PLUGINS,
+    ) -> None:
+        self._config = config or Config()
+        self._manager = pluggy.PluginManager("ciel")
+        self._manager.add_hookspecs(hooks)
+        for plugin in plugins:
+            self._register(discovery.load(group, plugin) if isinstance(plugin, str) else plugin)
+        self._built = self.ask("ciel_configure")
+        for plugin in self._built:
+            self._register(plugin)
+
+    def ask(self, hook: str, **arguments: Any) -> list[Any]:
+        """Every answer to a hook other than None."""
+        arguments["config"] = self._config
+        answers = []
+        for answerer in getattr(self._manager.hook, hook).get_hookimpls():
+            try:
+                answers.append(answerer.function(*(arguments[n] for n in answerer.argnames)))
+            except CielError:
+                raise
+            except Exception as error:
+                raise PluginError(
+                    f"The plugin {_name(answerer.plugin)} failed in {hook}: "
+                    f"{type(error).__name__}: {error}"
+                ) from error
+        return [answer for answer in answers if answer is not None]
+
+    def ask_one(self, hook: str) -> Any:
+        """The answer to a hook that only one plugin may answer, or None."""
+        answers = self.ask(hook)
+        if len(answers) > 1:
+            rivals = " and ".join(map(_name, answers))
+            raise PluginError(f"Only one plugin may answer {hook}, but got {rivals}. Remove one.")
+        return answers[0] if answers else None
+
+    def close(self) -> None:
+        """Close the plugins that `ciel_configure` built."""
+        for plugin in self._built:
+            if hasattr(plugin, "close"):
+                plugin.close()
+
+    def _register(self, plugin: object) -> None:
+        """A policy that silently does nothing is worse than none, so every slip is an error."""
+        if self._manager.is_registered(plugin):
+            return
+        name = _name(plugin)
+        if inspect.isclass(plugin):
+            raise PluginError(f"The plugin {name} is a class. Pass an instance of it.")
+        try:
+            self._manager.register(plugin, f"{name} ({id(plugin):x})")
+        except pluggy.PluginValidationError as error:
+            raise PluginError(str(error)) from None
+        answered = {caller.name for caller in self._manager.get_hookcallers(plugin) or ()}
+        for hook in answered.difference(_HOOKS):
+            raise PluginError(
+                f"The plugin {name} has an unknown hook {hook}.{choices(hook, _HOOKS)}"
+            )
+        for hook in set(_HOOKS).intersection(dir(plugin)) - answered:
+            raise PluginError(f"Mark {hook} of the plugin {name} with @ciel.hookimpl.")
+        if not answered:
+            raise PluginError(f"The plugin {name} answers no hook. Mark one with @ciel.hookimpl.")
+        for hook in answered:
+            for answerer in getattr(self._manager.hook, hook).get_hookimpls():
+                function = answerer.function
+                if (
+                    inspect.iscoroutinefunction(function)
+                    or answerer.wrapper
+                    or answerer.hookwrapper
+                ):
+                    raise PluginError(
+                        f"{hook} of the plugin {name} must be a plain function: neither async nor "
+                        "a wrapper. What it returns may be async."
+                    )
+
+
+def load_toolset(name: str, *, config: Config | None = None) -> Toolset:
+    """Import the installed toolset of that name."""
+    plugins = Plugins([name], config=config, group=discovery.TOOLSETS)
+    offered = toolsets_of(plugins)
+    if name not in offered:
+        raise PluginError(
+            f"The entry point {name!r} offers {', '.join(offered) or 'no toolset'}. "
+            "Give the entry point and its toolset the same name."
+        )
+    return offered[name]
+
+
+def toolsets_of(plugins: Plugins) -> dict[str, Toolset]:
+    found: dict[str, Toolset] = {}
+    for answer in plugins.ask("ciel_toolsets"):
+        for toolset in [answer] if isinstance(answer, Toolset) else answer:
+            if not isinstance(toolset, Toolset):
+                raise PluginError(f"ciel_toolsets must return ciel.Toolset objects: {toolset!r}.")
+            if found.setdefault(toolset.name, toolset) is not toolset:
+                raise PluginError(f"Two plugins offer a toolset {toolset.name!r}. Rename one.")
+    return found
+
+
+def _name(plugin: object) -> str:
+    return str(getattr(plugin, "__name__", type(plugin).__name__))

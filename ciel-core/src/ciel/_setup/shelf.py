@@ -1,0 +1,89 @@
+"""Every toolset that a config can name, and whether the config's names are right."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from ciel._setup import discovery
+from ciel._setup.config import Config
+from ciel._setup.plugins import load_toolset
+from ciel._setup.registry import ToolRegistry
+from ciel._setup.table import Place, Table
+from ciel._setup.tenant import check_keys
+from ciel._tools.toolset import Toolset
+from ciel._values.errors import choices
+
+
+class _Stock(NamedTuple):
+    toolsets: dict[str, Toolset | None]  # Also those that only define another's tools.
+    tools: set[str]
+
+
+class Shelf:
+    """Takes toolsets from the registry or, on first mention, from an installed package."""
+
+    def __init__(self, registry: ToolRegistry, config: Config) -> None:
+        self._registry = registry
+        self._config = config
+        self._stock = _Stock({}, set())
+
+    def fetch(self, layer: Table, tenant_id: str | None = None) -> None:
+        """Put the toolsets that a layer names in the registry, switched off."""
+        for name in layer.toolsets:
+            if not self._registry._has(name, tenant_id):
+                if name not in self._installed:
+                    raise self._unknown(name, layer.place / "toolsets")
+                self._registry._stock(load_toolset(name, config=self._config))
+
+    def check_toolsets(self, layer: Table) -> None:
+        """Refuse the name of a toolset or setting that does not exist."""
+        for name in layer.toolsets:
+            self._find(name, layer.place / "toolsets")
+        for name in layer.settings:
+            if toolset := self._find(name, layer.place / "settings" / name):
+                if toolset.settings is None:
+                    raise (layer.place / "settings" / name).error("this toolset has no settings.")
+                check_keys(layer, name, toolset.settings)
+
+    def check_policy(self, layer: Table, offered: set[str], discovered: list[Toolset]) -> None:
+        """Refuse the name of a tool that does not exist: a misspelt policy would not apply."""
+        for key, names in (("deny", layer.deny), ("approval", layer.approval)):
+            for name in names:
+                if name in offered or name in self._stock.tools:
+                    continue
+                # It may be in a toolset that only other tenants have.
+                for tenant_id, table in self._config._tenants.items():
+                    self.fetch(table, tenant_id)
+                toolsets, tools = self._take_stock()
+                unseen = any(t and t.discover and t not in discovered for t in toolsets.values())
+                if name not in tools and not unseen:
+                    problem = f"no tool is named {name!r}.{choices(name, tools | offered)}"
+                    raise (layer.place / key).error(problem)
+
+    def _find(self, name: str, place: Place) -> Toolset | None:
+        """The toolset if it is loaded, None if it only exists."""
+        if name in self._stock.toolsets:
+            return self._stock.toolsets[name]
+        if name not in self._take_stock().toolsets and name not in self._installed:
+            raise self._unknown(name, place)
+        return self._stock.toolsets.setdefault(name, None)
+
+    def _take_stock(self) -> _Stock:
+        stock = _Stock({}, set())
+        for name, group in self._registry._everything():
+            stock.toolsets[name] = group.source or stock.toolsets.get(name)
+            stock.tools.update(group.tools)
+            stock.toolsets.update(
+                (t.toolset.name, t.toolset) for t in group.tools.values() if t.toolset
+            )
+        self._stock = stock
+        return stock
+
+    def _unknown(self, name: str, place: Place) -> Exception:
+        known = self._installed.union(self._take_stock().toolsets) - {name}
+        return place.error(discovery.absence(discovery.TOOLSETS, name, known))
+
+    @functools.cached_property
+    def _installed(self) -> set[str]:
+        return discovery.names(discovery.TOOLSETS)

@@ -1,0 +1,87 @@
+"""Refusing a writable folder that two tenants can reach."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+from ciel._setup.config import Config
+from ciel._setup.table import Table, expanded
+from ciel._tools.settings import TENANT, WorkspaceSettings, tenant_path, tenant_segment
+from ciel._values.errors import ConfigError
+
+_ANYONE = "*"
+
+
+class Workspaces:
+    """Knows whose folders lie where: those that tenants name, and those that they inherit."""
+
+    def __init__(self, config: Config, *, open_ended: bool) -> None:
+        self._config = config
+        self._open_ended = open_ended
+        self._segments = {tenant_segment(tenant_id) for tenant_id in config._tenants}
+        self._lock = threading.Lock()
+        self._toolsets: set[str] = set()
+        self._owners: dict[Path, set[str]] = {}
+        self._owners_within: dict[Path, set[str]] = {}
+        self._parents: set[Path] = set()  # Folders that hold one folder for each tenant.
+
+    def learn(self, toolset: str, model: type[WorkspaceSettings]) -> None:
+        """Take in all that the config says of a toolset's roots, whoever comes first."""
+        with self._lock:
+            if toolset in self._toolsets:
+                return
+            self._toolsets.add(toolset)
+            config = self._config
+            tables = [(None, config._common), *config._tenants.items()]
+            roots = {id: table.settings.get(toolset, {}).get("root") for id, table in tables}
+            roots[None] = roots[None] or model.model_fields["root"].default
+            for tenant_id, root in roots.items():
+                # A root that cannot be read is refused when its own tenant arrives.
+                with contextlib.suppress(ConfigError, ValueError, TypeError):
+                    self._add(tenant_id or _ANYONE, Path(expanded(root, config._common.place)))
+
+    def claim(
+        self, tenant_id: str, toolset: str, settings: WorkspaceSettings, layer: Table
+    ) -> None:
+        root = _real(settings.root)
+        with self._lock:
+            is_from_source = layer.place.origin != self._config._common.place.origin
+            if is_from_source and "root" in layer.settings.get(toolset, ()):
+                self._add(tenant_id, root)
+            if settings.writable and not settings.shared and self._is_shared(tenant_id, root):
+                raise (layer.place / "settings" / toolset / "root").error(
+                    f"other tenants can reach {settings.root}, which is writable. Give each "
+                    f"tenant a folder of its own, as in data/{TENANT}, or set shared = true."
+                )
+
+    def _add(self, owner: str, template: Path) -> None:
+        if owner == _ANYONE and TENANT in template.parts:
+            above = Path(*template.parts[: template.parts.index(TENANT)])
+            folder = _real(tenant_path(above, None, self._config.folder))
+            self._parents.add(folder)
+        else:
+            folder = _real(tenant_path(template, owner, self._config.folder))
+            self._owners.setdefault(folder, set()).add(owner)
+        for ancestor in (folder, *folder.parents):
+            within = self._owners_within.setdefault(ancestor, set())
+            if len(within) < 2:  # Two are enough to show that one is somebody else.
+                within.add(owner)
+
+    def _is_shared(self, tenant_id: str, root: Path) -> bool:
+        if self._owners_within.get(root, set()) - {tenant_id}:
+            return True
+        for child, parent in zip((root, *root.parents), root.parents, strict=False):
+            if self._owners.get(parent, set()) - {tenant_id}:
+                return True
+            if parent in self._parents and child.name != tenant_segment(tenant_id):
+                leads_to_tenants = any(p.is_relative_to(child) for p in self._parents)
+                if (self._open_ended or child.name in self._segments) and not leads_to_tenants:
+                    return True
+        return False
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))

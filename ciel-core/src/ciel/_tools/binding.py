@@ -1,0 +1,134 @@
+"""How a tool's Python callable is checked and called, and the low-level kind of callable."""
+
+from __future__ import annotations
+
+import abc
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ciel._tools import problems
+from ciel._tools.hints import signature_of
+from ciel._tools.injection import Injection, injections_of
+from ciel._tools.repair import Repairer
+from ciel._values.arguments import InvalidArguments
+from ciel._values.context import Context
+from ciel._values.errors import DefinitionError
+from ciel._values.schema import Schema
+from ciel._values.spec import ToolSpec
+
+Arguments = dict[str, Any]
+
+
+class Binding(abc.ABC):
+    """What the dispatcher needs of a callable."""
+
+    injections: dict[str, Injection]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.is_async = is_async(function)
+
+    @abc.abstractmethod
+    def validate(self, sent: Arguments) -> tuple[Arguments, Arguments]:
+        """The arguments as sent, repaired if need be, and as the callable takes them."""
+
+    @abc.abstractmethod
+    def call(self, arguments: Arguments, injected: Arguments, context: Context) -> Any:
+        """Call the callable. What it returns may still have to be awaited."""
+
+    @property
+    def output_schema(self) -> Schema | None:
+        return None
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+
+
+class SchemaBinding(Binding):
+    """`callable_(arguments, *, tool_call_id, tenant_id, context)`, held to a JSON Schema."""
+
+    def __init__(self, spec: ToolSpec, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._schema = schema = spec.parameters
+        self._validator = _compile(spec)
+        self._repairer = Repairer(schema)
+        # Other keywords can declare properties too, and then the schema alone decides.
+        open_ended = {
+            "additionalProperties",
+            "patternProperties",
+            "allOf",
+            "anyOf",
+            "oneOf",
+            "$ref",
+        }
+        self._closed = "properties" in schema and not open_ended & schema.keys()
+        try:
+            parameters = signature_of(function).parameters
+        except ValueError:  # Some built-in callables have no signature.
+            self.injections, self._wants = {}, set()
+            return
+        self.injections = injections_of(function, only=False)
+        self._wants = {"tool_call_id", "tenant_id", "context"} & parameters.keys()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            self._wants |= {"tool_call_id", "tenant_id"}
+
+    def validate(self, sent: Arguments) -> tuple[Arguments, Arguments]:
+        try:
+            if not self._is_valid(sent):
+                sent = self._repairer.repair(sent)
+                if not self._is_valid(sent):
+                    raise problems.refusal(self._problems(sent), self._schema)
+        except InvalidArguments:
+            raise
+        except ValueError as error:
+            raise InvalidArguments(f"The arguments are not JSON values: {error}") from None
+        return sent, sent
+
+    def call(self, arguments: Arguments, injected: Arguments, context: Context) -> Any:
+        offered = {
+            "tool_call_id": context.tool_call_id,
+            "tenant_id": context.tenant_id,
+            "context": context,
+        }
+        return self.function(arguments, **{name: offered[name] for name in self._wants} | injected)
+
+    def _is_valid(self, sent: Arguments) -> bool:
+        return not self._unknown(sent) and bool(self._validator.is_valid(sent))
+
+    def _unknown(self, sent: Arguments) -> list[str]:
+        if not self._closed:
+            return []
+        declared, required = self._schema["properties"], self._schema.get("required", ())
+        return [name for name in sent if name not in declared and name not in required]
+
+    def _problems(self, sent: Arguments) -> Iterator[problems.Problem]:
+        for name in self._unknown(sent):
+            yield problems.unknown([name], self._schema)
+        for error in self._validator.iter_errors(sent):
+            path = error.instance_path
+            if error.kind.name == "required":
+                yield problems.missing([*path, error.kind.property])
+            elif error.kind.name == "additionalProperties" and not path:
+                yield from (problems.unknown([n], self._schema) for n in error.kind.unexpected)
+            else:
+                yield problems.wrong(path, error.instance, error.message)
+
+
+def _compile(spec: ToolSpec) -> Any:
+    import jsonschema_rs
+
+    def never_fetch(uri: str) -> Any:
+        raise LookupError("a $ref is never fetched; copy its target into $defs")
+
+    try:
+        if spec.parameters["type"] != "object":
+            raise ValueError("its type must be 'object'")
+        return jsonschema_rs.validator_for(spec.parameters, retriever=never_fetch)
+    except Exception as error:
+        raise DefinitionError(
+            f"The parameters of the tool {spec.name!r} are not a usable JSON Schema: {error}"
+        ) from None

@@ -1,0 +1,77 @@
+"""A toolset's settings, which each tenant has its own of."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+TENANT = "{tenant_id}"
+_is_plain = re.compile(r"[a-z0-9-]([a-z0-9_-]*[a-z0-9-])?").fullmatch
+
+
+def tenant_segment(tenant_id: str | None) -> str:
+    """What `{tenant_id}` becomes in a path. Folders on disk depend on this never changing."""
+    if tenant_id is None:
+        return "_none"
+    if _is_plain(tenant_id):
+        return tenant_id
+    import hashlib
+
+    return "_" + hashlib.sha256(tenant_id.encode(errors="surrogatepass")).hexdigest()
+
+
+def tenant_path(template: Path, tenant_id: str | None, base: Path) -> Path:
+    """The absolute path that a template stands for."""
+    if any(TENANT in part and part != TENANT for part in template.parts):
+        raise ValueError(f"{TENANT} must be a whole segment of the path, as in data/{TENANT}/files")
+    if TENANT in template.parts and ".." in template.parts[template.parts.index(TENANT) :]:
+        raise ValueError(f"'..' may not follow {TENANT}, since it leaves the tenant's folder")
+    segment = tenant_segment(tenant_id)
+    parts = (segment if part == TENANT else part for part in template.expanduser().parts)
+    return Path(os.path.abspath(base.joinpath(*parts)))
+
+
+class Settings(pydantic.BaseModel):
+    """The base of a toolset's settings, `[settings.NAME]` in the config.
+
+    A `SecretStr` is masked wherever it turns up in a result. In a `Path`, `{tenant_id}` is
+    filled in, and a relative path starts at the config file's folder.
+    """
+
+    model_config = pydantic.ConfigDict(
+        frozen=True,
+        extra="forbid",
+        validate_default=True,
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+    @pydantic.field_validator("*")
+    @classmethod
+    def _place_paths(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if isinstance(value, Path):
+            place = info.context or {}
+            return tenant_path(value, place.get("tenant_id"), place.get("base", Path()))
+        if type(value) in (list, tuple):
+            return type(value)(cls._place_paths(item, info) for item in value)
+        return value
+
+
+class WorkspaceSettings(Settings):
+    """Settings of a toolset that works in a tenant's folder.
+
+    Where tenants are declared, a writable `root` that another tenant can reach is refused
+    unless `shared` is true.
+    """
+
+    root: Path = Path("workspace", TENANT)
+    shared: bool = False
+
+    @property
+    def writable(self) -> bool:
+        """Whether the toolset may change the folder."""
+        return True

@@ -1,0 +1,104 @@
+"""One pydantic type as the source of both a function's schema and its validation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema, to_json
+from typing_extensions import TypedDict
+
+from ciel._tools import problems
+from ciel._tools.repair import Repairer
+from ciel._values.arguments import InvalidArguments
+from ciel._values.schema import Schema, map_schema
+
+_CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, validate_by_name=True)
+_MOST_ERRORS_READ = 1000
+
+
+class PlainSchema(GenerateJsonSchema):
+    """Writes schemas without titles, which cost tokens and say nothing new."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+    has_lenient_model = False
+
+    def generate(self, schema: Any, mode: Any = "validation") -> Schema:
+        return map_schema(super().generate(schema, mode), _without_title)
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def sort(self, value: Schema, parent_key: str | None = None) -> Schema:
+        return value
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> Schema:
+        self._note_leniency(schema["cls"].model_config)
+        return super().model_schema(schema)
+
+    def typed_dict_schema(self, schema: core_schema.TypedDictSchema) -> Schema:
+        self._note_leniency(getattr(schema.get("cls"), "__pydantic_config__", {}))
+        return super().typed_dict_schema(schema)
+
+    def dataclass_schema(self, schema: core_schema.DataclassSchema) -> Schema:
+        self._note_leniency(getattr(schema["cls"], "__pydantic_config__", {}))
+        return super().dataclass_schema(schema)
+
+    def _note_leniency(self, config: Any) -> None:
+        self.has_lenient_model |= config.get("extra") in ("allow", "ignore")
+
+
+def _without_title(schema: Schema) -> Schema:
+    schema.pop("title", None)
+    return schema
+
+
+class Validator:
+    """Validates arguments against `fields`, a type hint for each parameter."""
+
+    def __init__(self, fields: dict[str, Any], names: dict[str, Any] | None = None) -> None:
+        # Unlike a model's fields, a TypedDict's keys may have any name.
+        shape = pydantic.with_config(_CONFIG)(TypedDict("Arguments", fields))  # type: ignore[operator]
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(shape)
+        if not adapter.pydantic_complete:
+            adapter.rebuild(_types_namespace=names)
+        generator = PlainSchema()
+        self.schema = generator.generate(adapter.core_schema)
+        self._validator = adapter.validator
+        # A misspelt key inside a model is a mistake too, unless some model says otherwise.
+        self._extra: Literal["forbid"] | None = None if generator.has_lenient_model else "forbid"
+        self._repairer = Repairer(self.schema)
+
+    def validate(self, sent: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        for name, value in sent.items():
+            # pydantic would read `true` as the number 1.
+            if type(value) is bool and self._refuses(name, value):
+                problem = problems.wrong([name], value, "A boolean does not fit here")
+                raise problems.refusal([problem], self.schema)
+        try:
+            return sent, self._validator.validate_python(sent, extra=self._extra)
+        except pydantic.ValidationError:
+            sent = self._repairer.repair(sent)
+        try:
+            # As JSON, because a strict model takes a date or a tuple only in that mode.
+            text = to_json(sent, fallback=str)
+            return sent, self._validator.validate_json(text, extra=self._extra)
+        except pydantic.ValidationError as error:
+            if error.error_count() > _MOST_ERRORS_READ:
+                message = f"The tool did not run: {error.error_count():,} values break its schema."
+                raise InvalidArguments(message) from None
+            raise problems.refusal(self._problems(error), self.schema) from None
+
+    def _refuses(self, name: str, value: Any) -> bool:
+        return name in self.schema["properties"] and not self._repairer.accepts(name, value)
+
+    def _problems(self, failure: pydantic.ValidationError) -> Iterator[problems.Problem]:
+        for error in failure.errors(include_url=False):
+            if error["type"] == "missing":
+                yield problems.missing(error["loc"])
+            elif error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+                yield problems.unknown(error["loc"], self.schema)
+            else:
+                yield problems.wrong(error["loc"], error["input"], error["msg"])

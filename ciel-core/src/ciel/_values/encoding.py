@@ -1,0 +1,170 @@
+"""From whatever a tool returns to JSON and text. Nothing here raises."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from typing import Any
+
+import attrs
+import pydantic
+from pydantic_core import to_json, to_jsonable_python
+
+from ciel._values.media import Media
+from ciel._values.secrets import Secrets
+
+MAX_DEPTH = 100
+MAX_VALUES = 1_000_000
+MAX_ITERATOR_ITEMS = 10_000
+_MAX_INT_BITS = 14_000  # Python refuses to print integers of over 4,300 digits.
+
+
+class Encoder:
+    """Turns one value into JSON data with its secrets masked, and sets its media aside."""
+
+    __slots__ = ("_budget", "_mask", "_open", "media")
+
+    def __init__(self, secrets: Secrets) -> None:
+        self.media: list[Media] = []
+        self._mask = secrets.mask
+        self._budget = MAX_VALUES
+        self._open: set[int] = set()
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            return self._mask(value)
+        if kind is int:
+            return value if value.bit_length() < _MAX_INT_BITS else hex(value)
+        if kind is float:
+            return value if math.isfinite(value) else str(value)
+        if value is None or kind is bool:
+            return value
+        if id(value) in self._open:
+            return "[circular reference]"
+        if len(self._open) >= MAX_DEPTH:
+            return "[cut: nested too deeply]"
+        self._open.add(id(value))
+        try:
+            if kind is dict:
+                return self._object(value)
+            return self._array(value) if kind is list else self._other(value)
+        except (Exception, SystemExit):
+            return f"<{kind.__name__}>"
+        finally:
+            self._open.discard(id(value))
+
+    def _object(self, mapping: Mapping[Any, Any]) -> Any:
+        if not self._afford(len(mapping)):
+            return f"[cut: {len(mapping)} entries]"
+        encoded = {}
+        for key, item in mapping.items():
+            name = self._mask(key) if type(key) is str else as_text(self.encode(key))
+            while name in encoded:  # 1 and "1" are two keys.
+                name += "_"
+            encoded[name] = self.encode(item)
+        return encoded
+
+    def _array(self, items: Collection[Any]) -> list[Any]:
+        size, room = len(items), max(self._budget, 0)
+        if self._afford(size):
+            return [self.encode(item) for item in items]
+        kept = [self.encode(item) for item in itertools.islice(items, room)]
+        return [*kept, f"[cut: {size - room} more items]"]
+
+    def _afford(self, values: int) -> bool:
+        self._budget -= values
+        return self._budget >= 0
+
+    def _other(self, value: Any) -> Any:
+        if isinstance(value, Media):
+            self.media.append(value)
+            return str(value)
+        if isinstance(value, bytes | bytearray | memoryview):
+            try:
+                return self._mask(bytes(value).decode())
+            except UnicodeDecodeError:
+                return f"[{len(value)} bytes of binary data]"
+        if isinstance(value, Mapping):
+            return self._object(value)
+        if isinstance(value, Set):
+            return sorted(self._array(value), key=_set_order)
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return self._object(value._asdict())
+        if isinstance(value, tuple | list | range):
+            return self._array(value)
+        if isinstance(value, Iterator):
+            items = drained(value)
+            return f"<{type(value).__name__}>" if items is value else self._array(items)
+        if isinstance(value, pydantic.BaseModel) or not (names := _field_names(value)):
+            return self._through_pydantic(value)
+        return self._object({name: getattr(value, name) for name in names})
+
+    def _through_pydantic(self, value: Any) -> Any:
+        """Models, dates, decimals, enums and the like; then whatever is left."""
+        try:
+            plain = to_jsonable_python(
+                value, fallback=lambda inner: _refuse() if inner is value else self.encode(inner)
+            )
+        except Exception:
+            plain = _last_resort(value)
+        return self.encode(plain)
+
+
+def _refuse() -> None:
+    raise TypeError
+
+
+def _field_names(value: Any) -> list[str]:
+    """The fields of a dataclass or attrs class, less those hidden from its `repr`."""
+    if dataclasses.is_dataclass(type(value)):
+        return [field.name for field in dataclasses.fields(value) if field.repr]
+    if attrs.has(type(value)):
+        return [field.name for field in attrs.fields(type(value)) if field.repr]
+    return []
+
+
+def _last_resort(value: Any) -> Any:
+    if isinstance(value, pydantic.BaseModel):
+        hidden = {name for name, field in type(value).model_fields.items() if field.exclude}
+        return {name: item for name, item in value if name not in hidden}
+    if hasattr(value, "tolist"):  # NumPy and its relatives
+        return value.tolist()
+    if any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
+        return "".join(str(value))  # A plain str, even from a subclass.
+    if isinstance(value, Collection):
+        return list(value)
+    return f"<{type(value).__name__}>"
+
+
+def _set_order(item: Any) -> tuple[float, str]:
+    return (item, "") if isinstance(item, int | float) else (math.inf, as_text(item))
+
+
+def drained(value: Any) -> Any:
+    """The items of a lazy iterator, up to a limit; any other value as it is."""
+    if not isinstance(value, Iterator) or isinstance(value, io.IOBase):
+        return value
+    source: Iterable[Any] = value
+    items = list(itertools.islice(source, MAX_ITERATOR_ITEMS + 1))
+    if len(items) > MAX_ITERATOR_ITEMS:
+        items[-1] = "[cut: there are more items]"
+    return items
+
+
+def as_text(data: Any) -> str:
+    """What a model reads: text as it is, anything else as compact JSON."""
+    return data if type(data) is str else to_json(data).decode()
+
+
+def capped(text: str, limit: int) -> str:
+    """At most `limit` characters: the head, a note of how much is missing, and the tail."""
+    if len(text) <= limit:
+        return text
+    note = "\n[cut: {} of {} characters are missing here]\n"
+    kept = limit - len(note.format(len(text), len(text)))
+    head = kept * 2 // 3
+    return text[:head] + note.format(len(text) - kept, len(text)) + text[head - kept :]

@@ -1,0 +1,137 @@
+"""The one outcome of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+from ciel._values.chat import ChatMessage
+from ciel._values.encoding import Encoder, as_text, capped
+from ciel._values.media import Media
+from ciel._values.secrets import Secrets
+from ciel._values.spec import wire_name
+
+ErrorKind = Literal[
+    "unknown_tool",
+    "invalid_arguments",
+    "denied",
+    "approval_pending",
+    "in_progress",
+    "busy",
+    "failed",
+    "timeout",
+    "cancelled",
+    "outcome_unknown",
+]
+
+
+@attrs.frozen
+class ToolResult:
+    """What came of a call.
+
+    `output` (the Python value) and `exception` are for the host alone, and are not masked. The
+    dispatcher derives the rest from `output` and `error`: `data`, the masked JSON form; `text`,
+    which the model reads; and `media`.
+    """
+
+    id: str = ""
+    name: str = ""
+    output: Any = attrs.field(default=None, repr=False)
+    error: str | None = None
+    error_kind: ErrorKind | None = attrs.field(default=None, kw_only=True)
+    duration_ms: float = attrs.field(default=0.0, kw_only=True)
+    metadata: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
+    exception: BaseException | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
+    data: Any = attrs.field(default=None, init=False, repr=False)
+    text: str = attrs.field(default="", init=False)
+    media: tuple[Media, ...] = attrs.field(default=(), init=False)
+
+    def replace(self, **changes: Any) -> ToolResult:
+        """A copy with another `output`, `error` or `metadata`, for middleware to return."""
+        media = () if "output" in changes else self.media
+        return _derive(attrs.evolve(self, **changes), None, "", media)
+
+    def to_message(self) -> ChatMessage:
+        """The `tool` message that answers the call."""
+        return ChatMessage(
+            "tool",
+            self.text,
+            media=self.media,
+            tool_call_id=self.id,
+            name=wire_name(self.name),
+            is_error=self.error is not None,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form: all that may leave the process."""
+        return {
+            "id": self.id,
+            "name": self.name,
+            "data": self.data,
+            "text": self.text,
+            "media": [media.to_dict() for media in self.media],
+            "error": self.error,
+            "error_kind": self.error_kind,
+            "duration_ms": self.duration_ms,
+            "metadata": dict(self.metadata),
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> ToolResult:
+        """The reverse of `to_dict`. The Python value is gone, so `output` is `data`."""
+        result = cls(
+            stored["id"],
+            stored["name"],
+            stored["data"],
+            stored["error"],
+            error_kind=stored["error_kind"],
+            duration_ms=stored["duration_ms"],
+            metadata=stored["metadata"],
+        )
+        media = tuple(map(Media.from_dict, stored["media"]))
+        return _derive(result, stored["data"], stored["text"], media)
+
+
+def failure(kind: ErrorKind, message: str, exception: BaseException | None = None) -> ToolResult:
+    return ToolResult(error=message, error_kind=kind, exception=exception)
+
+
+def finished(
+    outcome: Any, id: str, name: str, duration_ms: float, secrets: Secrets, limit: int
+) -> ToolResult:
+    """Mask, encode and cap an outcome, which is a `ToolResult` or a tool's plain value."""
+    encoder = Encoder(secrets)
+    if not isinstance(outcome, ToolResult):
+        data = encoder.encode(outcome)
+        result = ToolResult(id, name, outcome, duration_ms=duration_ms)
+        return _derive(result, data, capped(as_text(data), limit), tuple(encoder.media))
+
+    data = encoder.encode(outcome.output)
+    error = None
+    if outcome.error or outcome.error_kind:
+        error = capped(as_text(encoder.encode(outcome.error or outcome.error_kind)), limit)
+        text = f"Error: {error}" if data is None else f"Error: {error}\n{as_text(data)}"
+    else:
+        text = as_text(data)
+    metadata = Encoder(secrets).encode(outcome.metadata)
+    result = ToolResult(
+        id,
+        name,
+        outcome.output,
+        error,
+        error_kind=None if error is None else outcome.error_kind or "failed",
+        duration_ms=duration_ms,
+        metadata=metadata if isinstance(metadata, dict) else {},
+        exception=outcome.exception,
+    )
+    return _derive(result, data, capped(text, limit), tuple(encoder.media) or outcome.media)
+
+
+def _derive(result: ToolResult, data: Any, text: str, media: tuple[Media, ...]) -> ToolResult:
+    # These are no arguments of the constructor, so that nobody can hand in unmasked text.
+    object.__setattr__(result, "data", data)
+    object.__setattr__(result, "text", text)
+    object.__setattr__(result, "media", media)
+    return result

@@ -1,0 +1,12 @@
+"""What `Agent.astream` yields."""
+
+from ciel._agent.response import (
+    CallFinished,
+    CallProgress,
+    CallStarted,
+    Event,
+    RunFinished,
+    TextDelta,
+)
+
+__all__ = ["CallFinished", "CallProgress", "CallStarted", "Event", "RunFinished", "TextDelta"]
