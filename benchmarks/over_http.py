@@ -1,7 +1,7 @@
 """The cost of a one-tool run over HTTP, beside the same two requests made with the bare SDK.
 
     python benchmarks/over_http.py             the table
-    python benchmarks/over_http.py --profile   where the OpenAI SDK's typed calls spend their time
+    python benchmarks/over_http.py --profile   how much of an SDK's time goes to converting requests
 
 The scripted server runs in another process, and what is timed is this process's CPU time.
 The bare SDK gets the very bodies that Ciel sent, through the SDK's usual method.
@@ -26,6 +26,11 @@ from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, WIRES, Reply
 
 ROUNDS, RUNS = 7, 15
 EARLIER_TURNS = (0, 20)
+CONVERSIONS = {
+    CHAT: "async_maybe_transform",
+    RESPONSES: "async_maybe_transform",
+    GEMINI: "_GenerateContentParameters_to_mldev",
+}
 REPLIES = Reply("", [("call_1", "weather", {"city": "Lima"})]), Reply("It is warm.")
 
 
@@ -107,16 +112,15 @@ async def table(pipe, server):
 
 
 async def profile(pipe, server):
-    for wire in (CHAT, RESPONSES):
+    print("| provider | earlier messages | bare SDK's time in its conversion |\n|---|--:|--:|")
+    for wire, function in CONVERSIONS.items():
         for turns in EARLIER_TURNS:
             async with contenders(wire, turns, pipe, server) as (_, bare):
                 with cProfile.Profile(time.process_time) as profiler:
                     await milliseconds(bare)
             stats = pstats.Stats(profiler).get_stats_profile()
-            share = stats.func_profiles["async_maybe_transform"].cumtime / stats.total_tt
-            print(
-                f"{wire.prefix}, {turns * 2} earlier messages: {share:.0%} in the SDK's transform"
-            )
+            share = stats.func_profiles[function].cumtime / stats.total_tt
+            print(f"| `{wire.prefix}` | {turns * 2} | {share:.0%} |", flush=True)
 
 
 def main():

@@ -6,6 +6,8 @@ import time
 import traceback
 
 import pytest
+
+from ciel import Media
 from ciel.providers import (
     AuthenticationError,
     BadRequestError,
@@ -13,8 +15,6 @@ from ciel.providers import (
     RateLimitError,
     UnavailableError,
 )
-
-from ciel import Media
 from ciel.runtime import ChatMessage, ToolCall, ToolSpec, Usage
 from support_models import (
     KEY,

@@ -4,8 +4,8 @@ import json
 
 import attrs
 import pytest
-from ciel.providers import BadRequestError, RateLimitError
 
+from ciel.providers import BadRequestError, RateLimitError
 from ciel.runtime import ChatMessage, ToolCall, ToolSpec
 from support import shared_data
 from support_models import Answer, arguments, ask, chat, result

@@ -11,7 +11,7 @@ from ciel.providers import AuthenticationError, BadRequestError, UnavailableErro
 from ciel_models import AnthropicProvider, GeminiProvider, OpenAIProvider
 from ciel_models._plugin import ciel_provider
 from support import run
-from support_models import KEY, Answer, ask, chat
+from support_models import KEY, Answer, ask, chat, event_stream
 from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, WIRES, Reply
 
 AMBIENT = "operators-own-secret"
@@ -177,7 +177,9 @@ def test_a_built_client_serves_one_loop_and_ends_with_it(wire, server, by_functi
 def test_a_users_client_is_never_closed_and_keeps_to_one_loop(wire, server):
     client = wire.client(server.url)
     server.answers += [wire.answer(Reply("Fine."))] * 2
-    server.answers += [Answer(wire.error(401, f"{KEY} is wrong."), 401)]
+    echo = wire.error(401, f"{KEY} is wrong.")
+    in_stream = {**wire.error_event(), **echo}
+    server.answers += [Answer(echo, 401), Answer(event_stream([in_stream]))]
 
     async def main():
         for _ in range(2):
@@ -188,6 +190,8 @@ def test_a_users_client_is_never_closed_and_keeps_to_one_loop(wire, server):
             await asyncio.to_thread(asyncio.run, provider.complete(chat()))
         with pytest.raises(AuthenticationError, match=r"^\*\*\* is wrong"):
             await provider.complete(chat())
+        with pytest.raises(ciel.CielError, match=r"^\*\*\* is wrong"):
+            await ask(provider, chat(), streamed=True)
         await (client.aio.aclose() if wire is GEMINI else client.close())
 
     asyncio.run(main())

@@ -4,11 +4,11 @@ import json
 
 import httpx2
 import pytest
-from ciel.providers import BadRequestError, ContextTooLongError, RateLimitError, UnavailableError
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ciel import Media
+from ciel.providers import BadRequestError, ContextTooLongError, RateLimitError, UnavailableError
 from ciel.runtime import ChatMessage, ToolCall, ToolSpec
 from support_models import KEY, WEATHER, Answer, arguments, ask, chat, event_stream, result
 from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, SIGNATURE, Reply, camel
@@ -43,6 +43,7 @@ def exchange(providers, server):
     [
         (CHAT, {"stop": "END", "min_p": 0.1}, {**COMMON, "stop": ["END"], "min_p": 0.1}),
         (CHAT, {"extra_body": {"top_k": 4}, "seed": None}, {"top_k": 4, "seed": None}),
+        (CHAT, {"stream": True}, {"stream": None}),
         (
             RESPONSES,
             {"reasoning": {"effort": "low"}},

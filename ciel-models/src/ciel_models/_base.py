@@ -16,9 +16,9 @@ from typing import Any, ClassVar, Protocol
 from urllib.parse import urlsplit
 
 import attrs
-from ciel.providers import AuthenticationError, ChatProvider
 
 import ciel
+from ciel.providers import AuthenticationError, ChatProvider
 from ciel.runtime import ChatRequest, ChatResponse, ResourcePool
 from ciel_models._borrowed import BorrowedClient
 from ciel_models._failures import ReplyError, explain

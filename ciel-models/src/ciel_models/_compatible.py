@@ -31,6 +31,7 @@ from ciel_models._options import vendor_options
 from ciel_models._rest import OpenAISdkProvider
 
 _MAX_ID_LENGTH = 40
+_GOOGLE, _MISTRAL = ".googleapis.com", ".mistral.ai"
 _ENDINGS = {"length": "length", "model_length": "length", "content_filter": "refusal"}
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
@@ -68,7 +69,8 @@ class OpenAICompatibleProvider(OpenAISdkProvider):
             return {"choices": [{"message": _rejected_call(error)}]}
 
     async def _send_streamed(self, client: Any, body: Json) -> AsyncGenerator[Json]:
-        body = {"stream_options": {"include_usage": True}, **body}
+        if not client.base_url.host.endswith(_MISTRAL):  # it reports usage unasked
+            body = {"stream_options": {"include_usage": True}, **body}
         try:
             async with contextlib.aclosing(super()._send_streamed(client, body)) as chunks:
                 async for chunk in chunks:
@@ -105,7 +107,7 @@ def _tool_choice(mode: str, tool: str | None) -> Json:
 
 
 def _tool(spec: ToolSpec, host: str, strict: bool) -> Json:
-    dialect = _dialects.gemini if host.endswith(".googleapis.com") else _dialects.general
+    dialect = _dialects.gemini if host.endswith(_GOOGLE) else _dialects.general
     exact = _dialects.openai_strict(spec.parameters) if strict else None
     schema = (
         {"parameters": exact, "strict": True} if exact else {"parameters": dialect(spec.parameters)}
@@ -117,7 +119,7 @@ def _tool(spec: ToolSpec, host: str, strict: bool) -> Json:
 def _messages(history: Sequence[ChatMessage], host: str) -> list[Json]:
     key = _extra_key(host)
     own_ids = {call.id for m in history if key in m.extra for call in m.tool_calls}
-    form = r"[A-Za-z0-9]{9}" if host.endswith(".mistral.ai") else rf".{{1,{_MAX_ID_LENGTH}}}"
+    form = r"[A-Za-z0-9]{9}" if host.endswith(_MISTRAL) else rf".{{1,{_MAX_ID_LENGTH}}}"
     history = with_legal_ids(history, lambda id: id in own_ids or re.fullmatch(form, id))
     messages = list(_each_message(history, key))
 
@@ -128,7 +130,7 @@ def _messages(history: Sequence[ChatMessage], host: str) -> list[Json]:
     for message in messages:
         if "tool_calls" in message and wants_reasoning:
             message.setdefault("reasoning_content", "")
-        if "tool_calls" in message and host.endswith(".googleapis.com"):
+        if "tool_calls" in message and host.endswith(_GOOGLE):
             signature = {"google": {"thought_signature": UNSIGNED}}
             message["tool_calls"][0].setdefault("extra_content", signature)
     return messages

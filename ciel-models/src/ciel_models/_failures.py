@@ -58,7 +58,7 @@ def explain(
 ) -> ProviderError:
     """The error of Ciel's family that stands for `error`."""
     response = getattr(error, "response", None)
-    request = getattr(error, "request", None) or getattr(response, "request", None)
+    request = _request(error) or _request(response)
     body = error_body(error)
     status = _status(error, body)
     if body is None and status is None:
@@ -81,6 +81,13 @@ def error_body(error: Exception) -> Any:
     if isinstance(body, Mapping) and body.get("error"):
         return body["error"]
     return body
+
+
+def _request(holder: object) -> Any:
+    try:
+        return getattr(holder, "request", None) or getattr(holder, "request_info", None)
+    except RuntimeError:  # how httpx says that there is none
+        return None
 
 
 def _status(error: Exception, body: Any) -> int | None:
@@ -116,7 +123,7 @@ def _message(body: Any) -> str:
 
 
 def _without_reply(error: Exception, request: Any) -> tuple[type[ProviderError], str]:
-    cause = error.__cause__ or error
+    cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
     detail = f"{type(cause).__name__}: {cause}".removesuffix(": ")
     lineage = " ".join(f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__)
     if re.search(r"Credentials|RefreshError|TokenProvider", lineage):
@@ -127,7 +134,7 @@ def _without_reply(error: Exception, request: Any) -> tuple[type[ProviderError],
         return BadRequestError, f"The request cannot be sent. {detail}"
     if "Event loop is closed" in detail:
         return UnavailableError, f"The client's connection ended with its loop. {ONE_PER_LOOP}"
-    server = request.url.netloc.decode() if request else "the model's server"
+    server = str(request.url).split("/")[2].rpartition("@")[2] if request else "the model's server"
     return UnavailableError, f"The connection to {server} failed. {detail}"
 
 

@@ -80,16 +80,20 @@ class GeminiProvider(SdkProvider):
     _gatherer = _ChunkGatherer
 
     def _new_client(self, key: str) -> Any:
+        import httpx2
         from google import genai
 
-        http: Any = {"timeout": TIMEOUT_SECONDS * 1000}
+        # Left to itself, the SDK changes to aiohttp wherever that happens to be installed.
+        transport = httpx2.AsyncClient(follow_redirects=True)
+        http: Any = {"timeout": TIMEOUT_SECONDS * 1000, "httpx_async_client": transport}
         if self._base_url:
             # The SDK adds a version to the URL, so one that is there already moves out.
             url = re.fullmatch(r"(.*?)(?:/(v1\w*))?/*", self._base_url, re.DOTALL)
             assert url
             http |= {"base_url": url[1], "api_version": url[2]}
         # Given no key, the SDK would take the one in the environment.
-        return _Client(genai.Client(vertexai=False, api_key=key or "none", http_options=http))
+        client = genai.Client(vertexai=False, api_key=key or "none", http_options=http)
+        return _Client(client, transport)
 
     def _checked_client(self, client: Any) -> Any:
         if not hasattr(getattr(client, "aio", None), "models"):
@@ -167,9 +171,12 @@ class GeminiProvider(SdkProvider):
 class _Client:
     """The async half of a client. It holds the other half too, which closes when dropped."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, transport: Any = None) -> None:
         self._client = client
+        self._transport = transport
         self.models = client.aio.models
+        # Only to be masked in errors. The SDK has no public way to it.
+        self.api_key = getattr(getattr(client, "_api_client", None), "api_key", None)
 
     async def __aenter__(self) -> None:
         pass
@@ -177,6 +184,8 @@ class _Client:
     async def __aexit__(self, *_: object) -> None:
         await self._client.aio.aclose()
         self._client.close()
+        if self._transport:
+            await self._transport.aclose()
 
 
 def _as_json(reply: Any) -> Json:

@@ -6,9 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ciel.providers import BadRequestError
-
 from ciel import Media
+from ciel.providers import BadRequestError
 from ciel.runtime import ChatMessage, ChatRequest, ChatResponse, ToolCall, ToolSpec, Usage
 from ciel_models import _dialects
 from ciel_models._failures import ReplyError

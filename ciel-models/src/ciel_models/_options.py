@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ciel.providers import BadRequestError
-
 from ciel.runtime import ChatRequest, ToolSpec
 from ciel_models._messages import Json
 
@@ -20,6 +19,7 @@ def vendor_options(
     """
     given = {**request.options, **request.options.get("extra_body", {})}
     given.pop("extra_body", None)
+    given.pop("stream", None)  # the method that was called decides this
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
     if not request.tools and not given.get("tools"):

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from ciel.providers import ChatProvider
-
 import ciel
+from ciel.providers import ChatProvider
 from ciel_models import AnthropicProvider, GeminiProvider, OpenAICompatibleProvider, OpenAIProvider
 from ciel_models._base import SdkProvider
 
