@@ -1,0 +1,113 @@
+"""The Landlock back end, which needs no namespace, no privilege and no other program.
+
+Landlock, seccomp and capabilities bind a thread and what it starts. So a short-lived thread
+confines itself and starts the command, and the host is never forked.
+"""
+
+import ctypes
+import glob
+import os
+import signal
+import struct
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import landlockpy
+from landlockpy import AccessFS, AccessNet, Ruleset, Scope
+from seccompy.notify import Listener
+
+from . import _seccomp
+from ._broker import Broker
+from ._job import DEVICES, Job, Started, scratch_folder, spawn, system_paths
+
+_OLDEST_ABI = 3  # before it, any file could be truncated
+_READ_FILE = AccessFS.READ_FILE | AccessFS.EXECUTE
+_READ_FOLDER = _READ_FILE | AccessFS.READ_DIR
+_NEVER = AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.IOCTL_DEV
+# Landlock cannot hide a file, and programs that do without these fail when they are refused.
+_HARMLESS = """
+    /proc/cpuinfo /proc/meminfo /sys/devices/system/cpu/online /etc/debian_version
+    /etc/ssl/openssl.cnf /etc/mime.types /etc/python3*/sitecustomize.py
+"""
+_CAPABILITY_VERSION = 0x20080522
+
+
+@contextmanager
+def start(job: Job) -> Iterator[Started]:
+    if landlockpy.abi_version() < _OLDEST_ABI:
+        raise OSError("this kernel's Landlock is missing, disabled or too old")
+    with ExitStack() as stack:
+        scratch = stack.enter_context(scratch_folder())
+        group = stack.enter_context(_guarded_group())
+        with _ruleset(job, scratch) as ruleset, ThreadPoolExecutor(1, "ciel-shell") as launcher:
+            launch = launcher.submit(_launch, job, scratch, ruleset, group)
+            thread_id, listener, process = launch.result()
+        stack.enter_context(listener)
+        # That thread shares the command's sandbox and our memory: it must be gone first.
+        while os.path.exists(f"/proc/self/task/{thread_id}"):
+            time.sleep(0.0001)
+        broker = Broker(listener=listener, writable=(job.workspace, scratch), group=group)
+        yield Started(process=process, group=group, readers={listener.fileno(): broker.answer})
+
+
+def _launch(
+    job: Job, scratch: Path, ruleset: Ruleset, group: int
+) -> tuple[int, Listener, subprocess.Popen[bytes]]:
+    """Confine this thread for good, and start the command from it."""
+    os.stat(f"/proc/self/task/{threading.get_native_id()}")  # fail closed without a true /proc
+    program = _seccomp.for_landlock(
+        network=job.settings.network, signals_are_scoped=Scope.SIGNAL in ruleset.scoped
+    )
+    argv, environment = job.argv(), job.environment(home=job.workspace, scratch=scratch)
+    _seccomp.keep_in_group(group)
+    ruleset.restrict()
+    _drop_capabilities()
+    listener = _seccomp.load(program)
+    process = spawn(argv, cwd=job.workspace, env=environment, process_group=group)
+    return threading.get_native_id(), listener, process
+
+
+def _ruleset(job: Job, scratch: Path) -> Ruleset:
+    # Sockets are left to seccomp, which sees every kind on every kernel.
+    ruleset = Ruleset(handled_net=AccessNet.NONE, scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET)
+    harmless = [path for pattern in _HARMLESS.split() for path in glob.glob(pattern)]
+    for path in (
+        *system_paths(network=job.settings.network),
+        *harmless,
+        *map(str, job.settings.readable),
+    ):
+        ruleset.allow_path(path, _READ_FOLDER if os.path.isdir(path) else _READ_FILE)
+    for device in DEVICES:
+        ruleset.allow_path(device, AccessFS.READ_FILE | AccessFS.WRITE_FILE)
+    for folder in job.workspace, scratch:
+        ruleset.allow_path(folder, ruleset.handled_fs & ~_NEVER)
+    return ruleset
+
+
+def _drop_capabilities() -> None:
+    """With no_new_privs set, not even root's programs get them back."""
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
+    _seccomp.checked(_seccomp.libc.capset(header, bytes(24)))
+
+
+@contextmanager
+def _guarded_group() -> Iterator[int]:
+    """A new process group. Its leader stays outside the sandbox, and kills it if the host dies."""
+    script = "trap '' HUP; read _; kill -s KILL -- -$$"
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", script], stdin=subprocess.PIPE, env={}, process_group=0
+    )
+    with guard:
+        try:
+            yield guard.pid
+        finally:
+            os.killpg(guard.pid, signal.SIGKILL)
+    # A host that is a container's first process inherits the orphans, and must bury them.
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-guard.pid, 0)

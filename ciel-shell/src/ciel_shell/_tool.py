@@ -1,0 +1,105 @@
+"""The toolset and its one tool."""
+
+import asyncio
+import os
+import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import ciel
+
+from ._job import Job, system_paths
+from ._run import Outcome, run
+from ._sandboxes import choose
+from ._settings import MAX_TIMEOUT, ShellSettings
+
+_MAX_COMMAND_BYTES = 120_000  # Linux takes 128 KiB in one argument
+
+toolset = ciel.Toolset(
+    "shell", description="Run commands in a sandboxed workspace.", settings=ShellSettings
+)
+
+
+# The deadline that counts is `settings.timeout`; this one only has to lie beyond it.
+@toolset.tool(timeout=MAX_TIMEOUT + 60)
+async def shell(command: str, settings: ShellSettings) -> Outcome:
+    """Run a shell command in the workspace, and return its exit code, stdout and stderr.
+
+    Each call starts a new shell with no input. Only files in the workspace last between calls;
+    background processes end with the command. Use $TMPDIR for temporary files.
+
+    Args:
+        command: The command line or script, such as `grep -rn TODO . | head`.
+    """
+    _check_command(command)
+    cancelled = threading.Event()
+    # A thread of its own: in the loop's small pool, one tenant's commands would hold up others'.
+    worker = ThreadPoolExecutor(1, "ciel-shell")
+    running = asyncio.wrap_future(worker.submit(_run_confined, command, settings, cancelled))
+    worker.shutdown(wait=False)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        cancelled.set()
+        await asyncio.wait([running])  # "cancelled" must mean that it has stopped
+        raise
+
+
+def _run_confined(command: str, settings: ShellSettings, cancelled: threading.Event) -> Outcome:
+    sandbox = choose(settings.sandbox)
+    workspace = settings.root.resolve()
+    if settings.sandbox != "none":
+        _check_folders(workspace, settings)
+    _prepare(workspace)
+    return run(sandbox, Job(command=command, settings=settings, workspace=workspace), cancelled)
+
+
+def _prepare(workspace: Path) -> None:
+    try:
+        if not workspace.is_dir():
+            workspace.mkdir(mode=0o700, parents=True, exist_ok=True)
+        mode = workspace.stat().st_mode
+        if not mode & stat.S_IXUSR:  # after `chmod -R 644 .`, no command could start to undo it
+            workspace.chmod(mode | stat.S_IXUSR)
+    except OSError as error:
+        raise _misconfigured(f"the folder `root` cannot be created ({error.strerror})") from error
+
+
+def _check_command(command: str) -> None:
+    if "\0" in command:
+        raise ciel.ToolError(r"A command cannot hold a NUL character. Use printf '\0' to make one.")
+    try:
+        size = len(command.encode())
+    except UnicodeEncodeError:
+        raise ciel.ToolError("The command holds half a character. Send valid Unicode.") from None
+    if size > _MAX_COMMAND_BYTES:
+        raise ciel.ToolError(
+            f"The command has {size:,} bytes, and the limit is {_MAX_COMMAND_BYTES:,}. "
+            "Write it to a file in parts, and run that file."
+        )
+
+
+def _check_folders(workspace: Path, settings: ShellSettings) -> None:
+    for folder in settings.readable:
+        if not folder.exists():
+            raise _misconfigured(f"{folder}, named in `readable`, does not exist")
+        # A command could swap it for a link to anywhere.
+        if any(step.resolve().is_relative_to(workspace) for step in (folder, *folder.parents)):
+            raise _misconfigured(f"{folder}, named in `readable`, lies inside `root`")
+    # The workspace's neighbours, which are other tenants', would be readable too.
+    for name in (*_real_system_paths(), *map(os.path.realpath, settings.readable)):
+        if str(workspace).startswith(os.path.join(name, "")):
+            raise _misconfigured(f"`root` lies inside {name}, which commands can read")
+
+
+@cache
+def _real_system_paths() -> list[str]:
+    return [os.path.realpath(path) for path in system_paths(network=True)]
+
+
+def _misconfigured(problem: str) -> ciel.ToolError:
+    return ciel.ToolError(
+        f"The command was not run: {problem}. The operator must change [settings.shell]."
+    )
