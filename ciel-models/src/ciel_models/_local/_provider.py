@@ -1,0 +1,102 @@
+"""The provider behind `model="local"`."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from contextlib import aclosing
+
+import attrs
+
+from ciel.providers import ChatProvider, ContextTooLongError
+from ciel.runtime import ChatMessage, ChatRequest, ChatResponse, ToolSpec
+from ciel_models import OpenAICompatibleProvider
+from ciel_models._local._server import Server
+from ciel_models._local._sharing import shared_model
+from ciel_models._local._techniques import Reply, Technique, coached, native, prompted
+
+# A small model can ramble until its context is full, and hold up every request behind it.
+_DEFAULT_MODEL_OPTIONS = {"max_tokens": 1024, "temperature": 0}
+_OTHER_MODEL_OPTIONS = {"max_tokens": 4096}
+# llama.cpp would read these, wherever they stand, as the end of one turn or the start of another.
+_TEMPLATE_MARK = re.compile(r"<(?=\|\w{1,40}\|>|/?tool_(?:call|response)>|(?:start|end)_of_turn>)")
+
+
+class LocalProvider(ChatProvider):
+    """Runs the default model, or a GGUF file. Nothing is fetched or started before a request."""
+
+    def __init__(self, model: str | None) -> None:
+        self._model = shared_model(model)
+        self._chats: weakref.WeakKeyDictionary[Server, ChatProvider] = weakref.WeakKeyDictionary()
+
+    async def complete(self, request: ChatRequest) -> ChatResponse:
+        *_, response = [piece async for piece in self.stream(request)]
+        assert isinstance(response, ChatResponse)
+        return response
+
+    async def stream(self, request: ChatRequest) -> Reply:
+        server = await self._model.server(self)
+        defaults = _OTHER_MODEL_OPTIONS if self._model.name else _DEFAULT_MODEL_OPTIONS
+        request = ChatRequest(
+            tuple(map(_as_plain_text, request.messages)),
+            request.tools,
+            options={**defaults, **request.options},
+        )
+        chat = self._chats.setdefault(server, connect(server.url, server.api_key))
+        ask = self._technique(server)
+        try:
+            async with aclosing(ask(chat, _with_forced_tool_alone(request))) as pieces:
+                async for piece in pieces:
+                    yield piece
+        except ContextTooLongError as error:
+            raise ContextTooLongError(
+                f"{error} Shorten the conversation, offer fewer tools or raise CIEL_LOCAL_CONTEXT.",
+                status=error.status,
+            ) from error
+
+    async def aclose(self) -> None:
+        try:
+            for chat in list(self._chats.values()):
+                await chat.aclose()
+        finally:
+            self._model.release(self)
+
+    def _technique(self, server: Server) -> Technique:
+        if self._model.name is None:
+            return coached
+        return native if server.template_has_tools else prompted
+
+
+def connect(url: str, api_key: str) -> ChatProvider:
+    def client() -> object:
+        import openai
+
+        return openai.AsyncOpenAI(
+            base_url=f"{url}/v1",
+            api_key=api_key,
+            max_retries=0,
+            default_headers={"Connection": "close"},  # llama.cpp drops idle ones unannounced
+            timeout=None,  # requests take turns, and a long prompt takes minutes on a small CPU
+            http_client=openai.DefaultAsyncHttpx2Client(trust_env=False),  # never through a proxy
+        )
+
+    return OpenAICompatibleProvider(client=client, default_model="local")
+
+
+def _with_forced_tool_alone(request: ChatRequest) -> ChatRequest:
+    """llama.cpp ignores a `tool_choice` that names a tool, but it knows `required`."""
+    choice = request.options.get("tool_choice")
+    if choice in (None, "auto", "none", "required") or not isinstance(choice, str):
+        return request
+    forced = tuple(tool for tool in request.tools if tool.name == ToolSpec(choice).wire_name)
+    if not forced or request.messages[-1].role == "tool":
+        return request
+    return attrs.evolve(
+        request, tools=forced, options={**request.options, "tool_choice": "required"}
+    )
+
+
+def _as_plain_text(message: ChatMessage) -> ChatMessage:
+    text = _TEMPLATE_MARK.sub("<\N{ZERO WIDTH SPACE}", message.content)
+    unseen = [f"[{media.mime_type} not shown: you read only text]" for media in message.media]
+    return attrs.evolve(message, content="\n".join([text, *unseen]), media=())
