@@ -6,6 +6,8 @@ imported from here too. They come from ciel-models.
 
 from typing import Any
 
+from ciel._setup import discovery
+from ciel._setup.plugins import load_provider
 from ciel._values.errors import (
     AuthenticationError,
     BadRequestError,
@@ -26,6 +28,7 @@ __all__ = [
     "ProviderError",
     "RateLimitError",
     "UnavailableError",
+    "load_provider",
     "map_schema",
 ]
 
@@ -35,8 +38,6 @@ _EXPORTED = ("OpenAICompatibleProvider", "OpenAIProvider", "AnthropicProvider", 
 def __getattr__(name: str) -> Any:
     if name not in _EXPORTED:
         raise AttributeError(f"module 'ciel.providers' has no attribute {name!r}")
-    from ciel._setup import discovery
-
     try:
         return globals().setdefault(name, discovery.load(discovery.EXPORTS, name))
     except ConfigError as error:

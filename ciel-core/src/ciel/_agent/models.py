@@ -9,13 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ciel._aio.cache import Cache
-from ciel._setup import discovery
-from ciel._setup.plugins import Plugins
+from ciel._setup.plugins import load_provider, provider_from
 from ciel._setup.table import ModelChoice
 from ciel._setup.tenant import Tenant
 from ciel._toolbox import Toolbox
 from ciel._values.chat import ChatRequest, ChatResponse
-from ciel._values.errors import ConfigError, PluginError, RateLimitError, UnavailableError
+from ciel._values.errors import ConfigError, RateLimitError, UnavailableError
 from ciel._values.provider import ChatProvider
 
 MAX_PROVIDERS = 10_000
@@ -50,7 +49,6 @@ class Models:
             self._fixed = Model(provider, type(provider).__name__, model, options)
         self._asked = ModelChoice(model, options=options)
         self._built: Cache[object, ChatProvider] = Cache(MAX_PROVIDERS)
-        self._installed: dict[str, Plugins] = {}
         if self._fixed is None and (model or not toolbox._tenancy.is_declared):
             self._build(self._default())  # A mistake shows now, not in the first run.
 
@@ -79,23 +77,13 @@ class Models:
                 "or set `model` in the config."
             )
         scheme, _, name = choice.name.partition(":")
-        key = choice[:3]
-        provider = self._built.get(key) or self._built.put(
-            key, self._ask_plugins(scheme, name, choice)
-        )
+        key = (choice.name, choice.api_key, choice.base_url)
+        if (provider := self._built.get(key)) is None:
+            provider = provider_from(self._toolbox.plugins, *key) or load_provider(
+                choice.name, api_key=choice.api_key, base_url=choice.base_url
+            )
+            self._built.put(key, provider)
         return Model(provider, scheme, name or None, choice.options or {})
-
-    def _ask_plugins(self, scheme: str, name: str, choice: ModelChoice) -> ChatProvider:
-        question = {"model": name or None, "api_key": choice.api_key, "base_url": choice.base_url}
-        answers = self._toolbox.plugins.ask("ciel_provider", scheme=scheme, **question)
-        if not answers:
-            if scheme not in self._installed:
-                self._installed[scheme] = Plugins([scheme], group=discovery.PROVIDERS)
-            answers = self._installed[scheme].ask("ciel_provider", scheme=scheme, **question)
-        if not answers:
-            raise PluginError(f"The provider {scheme!r} does not answer for {choice.name!r}.")
-        provider: ChatProvider = answers[0]
-        return provider
 
 
 async def ask(

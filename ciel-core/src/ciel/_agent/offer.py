@@ -71,7 +71,7 @@ class Offer:
         query: Annotated[str, Field(description="A few keywords for what the tool should do.")],
         ctx: Context,
     ) -> str:
-        """Find more tools: there are many besides those you see. You can then call what it finds."""
+        """Search the many tools that you do not see yet. You can then call what it finds."""
         catalog = (await self._provider._tenancy.resolve(ctx.tenant_id)).catalog
         found = await self._provider._search(catalog, query, min(MOST_FOUND, self._max_tools - 1))
         lines = [

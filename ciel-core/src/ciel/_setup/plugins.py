@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +13,7 @@ from ciel._setup import discovery, hooks
 from ciel._setup.config import Config
 from ciel._tools.toolset import Toolset
 from ciel._values.errors import CielError, PluginError, choices
+from ciel._values.provider import ChatProvider
 
 _HOOKS = [name for name in vars(hooks) if name.startswith("ciel_")]
 
@@ -109,6 +111,31 @@ def load_toolset(name: str, *, config: Config | None = None) -> Toolset:
             "Give the entry point and its toolset the same name."
         )
     return offered[name]
+
+
+def load_provider(
+    model: str, *, api_key: str | None = None, base_url: str | None = None
+) -> ChatProvider:
+    """The installed provider for a string such as `"local"` or `"openai:NAME"`."""
+    scheme = model.partition(":")[0]
+    if provider := provider_from(_provider_plugin(scheme), model, api_key, base_url):
+        return provider
+    raise PluginError(f"The provider {scheme!r} does not answer for {model!r}.")
+
+
+@functools.cache
+def _provider_plugin(scheme: str) -> Plugins:
+    return Plugins([scheme], group=discovery.PROVIDERS)
+
+
+def provider_from(
+    plugins: Plugins, model: str, api_key: str | None, base_url: str | None
+) -> ChatProvider | None:
+    scheme, _, name = model.partition(":")
+    answers = plugins.ask(
+        "ciel_provider", scheme=scheme, model=name or None, api_key=api_key, base_url=base_url
+    )
+    return answers[0] if answers else None
 
 
 def toolsets_of(plugins: Plugins) -> dict[str, Toolset]:

@@ -1,0 +1,33 @@
+# Every target sets up what it needs. Only Python 3.11+ and make must be there.
+PYTHON ?= python3
+MODEL ?= local
+UV := .tools/bin/uv
+
+.PHONY: demo test bench clean
+
+demo: .tools/demo/.ready
+	@MODEL='$(MODEL)' .tools/demo/bin/python examples/quickstart.py
+
+test: .tools/.ready
+	.tools/bin/tox run $(TOX)
+
+bench: .tools/bench/.ready
+	.tools/bench/bin/python benchmarks/frameworks.py
+
+clean:
+	rm -rf .tools .tox dist
+
+.tools/.ready:
+	$(PYTHON) -m venv .tools
+	.tools/bin/python -m pip install --quiet 'uv>=0.13,<1' 'tox>=4.60,<5' 'tox-uv>=1.35,<2'
+	@touch $@
+
+.tools/demo/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml)
+	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) -e ciel-core -e 'ciel-models[openai,anthropic,gemini,local]'
+	@touch $@
+
+.tools/bench/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml) pyproject.toml
+	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) -e ciel-core --group bench
+	@touch $@

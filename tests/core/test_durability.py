@@ -1,0 +1,118 @@
+"""The seams for durable runs, on a store and a journal in memory."""
+
+import asyncio
+import json
+
+import pytest
+
+import ciel
+from ciel.runtime import (
+    AskModel,
+    Finished,
+    RunConflict,
+    RunState,
+    advance,
+    next_step,
+)
+from ciel.testing import ScriptedProvider, tool_call
+from support import ROOT
+from support_core import plugin
+
+
+class Memory:
+    def __init__(self):
+        self.runs, self.calls, self.approved = {}, {}, set()
+
+    async def load(self, run_id, *, tenant_id):
+        return RunState.from_json(self.runs[run_id]) if run_id in self.runs else None
+
+    async def save(self, state, *, expected_version):
+        stored = await self.load(state.info.run_id, tenant_id=None)
+        if (stored and stored.version) != expected_version:
+            raise RunConflict
+        self.runs[state.info.run_id] = state.to_json()
+
+    async def review(self, call):
+        key = call.context.idempotency_key
+        return ciel.Decision.approve() if key in self.approved else ciel.Decision.wait(id=key)
+
+    async def claim(self, call, *, lease):
+        instead = self.calls.get(call.context.idempotency_key)
+        self.calls.setdefault(
+            call.context.idempotency_key, ciel.ToolResult(error_kind="in_progress")
+        )
+        return instead
+
+    async def settle(self, call, result):
+        self.calls[call.context.idempotency_key] = result
+
+
+@pytest.fixture
+def effects():
+    return []
+
+
+@pytest.fixture
+def tools(effects):
+    @ciel.tool(approval=True)
+    async def refund(amount: int):
+        await asyncio.sleep(0.01)
+        effects.append("refund")
+
+    @ciel.tool(read_only=True)
+    def look():
+        effects.append("look")
+
+    def note():
+        effects.append("note")
+
+    return [refund, look, note]
+
+
+@pytest.mark.anyio
+async def test_a_run_waits_and_racing_resumes_run_the_call_once(tools, effects):
+    memory = Memory()
+    model = ScriptedProvider([tool_call("look"), tool_call("refund", amount=5)], *["Done."] * 8)
+    durable = plugin(run_store=memory, call_journal=memory)
+    agent = ciel.Agent(provider=model, tools=tools, plugins=[durable])
+
+    waiting = await agent.arun("Refund", tenant_id="acme")
+    (pending,) = waiting.pending
+    assert (waiting.status, pending.tool, pending.arguments) == ("waiting", "refund", {"amount": 5})
+    assert (await agent.aresume(waiting.run_id, tenant_id="acme")).pending == [pending]
+    with pytest.raises(ciel.UnknownRun):
+        await agent.aresume(waiting.run_id, tenant_id="globex")
+
+    memory.approved.add(pending.id)
+    await asyncio.gather(*(agent.aresume(waiting.run_id, tenant_id="acme") for _ in range(8)))
+    done = await agent.aresume(waiting.run_id, tenant_id="acme")
+    assert (done.status, done.text, effects) == ("done", "Done.", ["look", "refund"])
+
+
+def test_a_broken_journal_lets_only_read_only_tools_run(tools, effects):
+    class Broken(Memory):
+        async def claim(self, call, *, lease):
+            raise OSError("disk full")
+
+    toolbox = ciel.Toolbox(tools=tools, plugins=[plugin(call_journal=Broken())])
+    assert [toolbox.call(name).error_kind for name in ("note", "look")] == ["denied", None]
+    assert effects == ["look"]
+
+
+@pytest.mark.anyio
+async def test_another_driver_takes_the_same_steps_through_json(tools):
+    steps = ciel.Agent(provider=ScriptedProvider(tool_call("look"), "Seen."), tools=tools).steps
+    state = await steps.start("Look", tenant_id="acme")
+    while not isinstance(step := next_step(state), Finished):
+        work = steps.ask(state) if isinstance(step, AskModel) else steps.call(state, step.positions)
+        state = RunState.from_json(advance(state, await work).to_json())
+    assert (step.status, state.to_response().text, state.version) == ("done", "Seen.", 3)
+
+
+def test_a_run_stored_in_format_1_opens_whole():
+    text = (ROOT / "tests/core/run-format-1.json").read_text()
+    state = RunState.from_json(text)
+    assert json.loads(state.to_json()) == json.loads(text)
+    assert state.to_response().pending[0].arguments == {"amount": 5}
+    with pytest.raises(ciel.CielError, match="Upgrade"):
+        RunState.from_json('{"format": 99}')

@@ -1,0 +1,188 @@
+"""What a model reads of a result."""
+
+import base64
+import dataclasses
+import datetime as dt
+import decimal
+import enum
+import itertools
+import json
+import os
+import sys
+import uuid
+from pathlib import PurePosixPath
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import BaseModel, SecretStr
+
+import ciel
+from ciel.testing import call_tool
+
+KEY = 's3cr3t/"k+y"=ñ'
+
+
+class Keys(ciel.Settings):
+    api_key: SecretStr
+    headers: dict[str, SecretStr] = {}  # noqa: RUF012
+
+
+keys = ciel.Toolset("keys", settings=Keys)
+
+
+@keys.tool
+def give(ctx: ciel.Context):
+    if isinstance(ctx.metadata["value"], BaseException):
+        raise ctx.metadata["value"]
+    return ctx.metadata["value"]
+
+
+SETTINGS = {"api_key": KEY, "headers": {"Authorization": "Bearer tok-12345"}}
+TOOLBOX = ciel.Toolbox(toolsets=[keys], config={"settings": {"keys": SETTINGS}})
+
+
+def result_of(value):
+    return TOOLBOX.call("give", metadata={"value": value})
+
+
+class Photo(BaseModel):
+    day: dt.date
+    image: ciel.Media | None = None
+
+
+@dataclasses.dataclass
+class Point:
+    x: float
+    hidden: str = dataclasses.field(default="", repr=False)
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+class Opaque:
+    pass
+
+
+class Hostile:
+    def __str__(self):
+        sys.exit(1)
+
+
+DAY = dt.date(2026, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ({DAY: DAY}, '{"2026-01-02":"2026-01-02"}'),
+        ([decimal.Decimal("1.10"), uuid.UUID(int=0)], f'["1.10","{uuid.UUID(int=0)}"]'),
+        ({10, 9, 1}, "[1,9,10]"),
+        (Photo(day=DAY), '{"day":"2026-01-02","image":null}'),
+        (Point(float("nan"), "no"), '{"x":"nan"}'),
+        ({(1, 2): Colour.RED, 1: True, "1": None}, '{"[1,2]":"red","1":true,"1_":null}'),
+        ([Opaque(), Hostile()], '["<Opaque>","<Hostile>"]'),
+        (PurePosixPath("/a/b"), "/a/b"),
+        (SecretStr("other"), "**********"),
+        (b"\xff\x00", "[2 bytes of binary data]"),
+        (map(str, [1, 2]), '["1","2"]'),
+        ({"a": 1}.keys(), '["a"]'),
+        (None, "null"),
+        ([], "[]"),
+        ("", ""),
+        (False, "false"),
+        ('say "hi"\n', 'say "hi"\n'),
+        ({"city": "Logroño"}, '{"city":"Logroño"}'),
+        (os.fsdecode(b"a\xff"), "a\ufffd"),
+        ({os.fsdecode(b"\xff"): Point(1)}, '{"\ufffd":{"x":1}}'),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_one_successful_result(value, text):
+    result = result_of(value)
+    assert (result.text, result.error) == (text, None)
+
+
+def test_endless_values_are_cut_and_say_so():
+    loop, deep = {}, []
+    loop["self"] = loop
+    for _ in range(5000):
+        deep = [deep]
+    assert result_of(loop).text == '{"self":"[circular reference]"}'
+    for value in (deep, itertools.count(), range(10**12)):
+        assert "[cut:" in json.dumps(result_of(value).data)
+    assert result_of(10**5000).error is None
+
+
+ANYTHING = st.recursive(
+    st.one_of(
+        st.none(), st.floats(), st.integers(), st.binary(), st.dates(), st.decimals(allow_nan=False)
+    )
+    | st.text(st.characters(exclude_categories=())),
+    lambda inner: (
+        st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text() | st.dates(), inner)
+    ),
+    max_leaves=10,
+)
+
+
+@given(ANYTHING)
+def test_any_value_becomes_strict_json_and_survives_storage(value):
+    result = result_of([value])
+    assert json.loads(result.text.encode()) == result.data
+    stored = json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    assert ciel.ToolResult.from_dict(stored).to_dict() == result.to_dict()
+
+
+def test_media_is_found_at_any_depth():
+    image = ciel.Media(b"\x89PNG", "image/png")
+    result = result_of({"photos": [Photo(day=DAY, image=image)]})
+    assert result.media == result.to_message().media == (image,)
+    assert result.data["photos"][0]["image"] == "[image/png, 4 bytes]"
+
+
+def test_a_flood_keeps_head_and_tail_and_says_what_is_missing():
+    def flood():
+        return "HEAD" + "x" * 2_000_000 + "TAIL"
+
+    assert len(call_tool(flood).text) <= 40_000
+    result = ciel.Toolbox(tools=[flood], config={"limits": {"result_chars": 500}}).call("flood")
+    head, note, tail = result.text.split("\n")
+    assert (head[:4], tail[-4:], len(result.text)) == ("HEAD", "TAIL", pytest.approx(499, abs=1))
+    assert f"{2_000_008 - len(head) - len(tail)} of 2000008" in note
+    assert result.output == flood()
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [KEY, json.dumps(KEY), quote(KEY, safe=""), base64.b64encode(KEY.encode()), "tok-12345"],
+)
+def test_secrets_are_masked_however_they_are_spelt(leak):
+    for value in (leak, {leak: 1}, [Point(leak)], ValueError(leak), ciel.ToolError(leak)):
+        result = result_of(value)
+        assert "[secret]" in result.text
+        assert "s3cr3t" not in f"{result!r} {result.to_dict()}"
+
+
+def test_a_cut_leaves_no_part_of_a_secret():
+    assert "s3" not in result_of(KEY * 20_000).text
+
+
+def test_the_host_gets_the_traceback_without_the_key(caplog):
+    error = RuntimeError(f"401 for key {KEY}")
+    result = result_of(error)
+    assert (result.error_kind, result.error) == ("failed", "RuntimeError: 401 for key [secret]")
+    assert result.exception is error
+    assert "Traceback" in caplog.text
+    assert "in give" in caplog.text
+    assert "s3cr3t" not in caplog.text
+
+
+@pytest.mark.parametrize("error", [SystemExit(3), KeyboardInterrupt(), StopIteration()])
+def test_nothing_that_a_tool_raises_escapes(error):
+    async def raises():
+        raise error
+
+    assert result_of(error).error_kind == call_tool(raises).error_kind == "failed"
