@@ -1,9 +1,12 @@
 """The toolset as a host meets it: discovery, settings, the choice of a back end, cancellation."""
 
 import asyncio
+import ctypes
 import os
 import re
 import socket
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -134,6 +137,26 @@ def test_the_host_keeps_its_rights_and_leaks_no_descriptor(tmp_path, sandbox, ev
         eventually(lambda: len(os.listdir("/proc/self/fd")) <= before)
     (tmp_path / "outside").write_text("still allowed")
     socket.socket().close()
+
+
+def test_a_host_that_inherits_orphans_collects_no_zombies(tmp_path, sandbox):
+    libc, child_subreaper = ctypes.CDLL(None), 36  # how a container's first process behaves
+    assert libc.prctl(child_subreaper, 1, 0, 0, 0) == 0
+    try:
+        before = children()
+        assert call(tmp_path, "sleep 9 & sleep 9 &", sandbox=sandbox).output["exit_code"] == 0
+        assert children() <= before
+    finally:
+        libc.prctl(child_subreaper, 0, 0, 0, 0)
+
+
+def children():
+    found = set()
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):
+            if f"PPid:\t{os.getpid()}\n".encode() in status.read_bytes():
+                found.add(status)
+    return found
 
 
 def test_a_cut_falls_between_characters_and_is_counted(tmp_path):

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 
 from . import _seccomp
-from ._job import DEVICES, Job, Started, scratch_folder, spawn, system_paths
+from ._job import Job, Started, reap, scratch_folder, spawn, system_paths
 
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -20,6 +20,7 @@ _LINKS = {
     "/dev/stdout": "/proc/self/fd/1",
     "/dev/stderr": "/proc/self/fd/2",
     "/dev/shm": "/tmp",
+    "/dev/random": "/dev/urandom",
 }
 
 
@@ -38,6 +39,7 @@ def start(job: Job) -> Iterator[Started]:
         process = spawn(argv, env={}, pass_fds=files.descriptors, start_new_session=True)
         # The group holds the namespace's first process, whose death ends all the others.
         yield Started(process=process, group=process.pid)
+    reap(process.pid)
 
 
 @cache
@@ -98,7 +100,7 @@ def _options(job: Job, files: _Files) -> Iterator[str]:
         else:
             yield from ("--ro-bind", name, name)
 
-    for device in DEVICES:
+    for device in ("/dev/null", "/dev/zero", "/dev/urandom"):
         yield from ("--dev-bind", device, device)
     for link, target in _LINKS.items():
         yield from ("--symlink", target, link)

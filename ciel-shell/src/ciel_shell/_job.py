@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,6 @@ _VARIABLES = {
     "TZ": "UTC",
     "GIT_CONFIG_NOSYSTEM": "1",  # git gives up if /etc/gitconfig is there but unreadable
 }
-
-DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 
 @attrs.frozen(kw_only=True)
@@ -91,6 +89,13 @@ def system_paths(*, network: bool) -> tuple[str, ...]:
 def spawn(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
     pipe = subprocess.PIPE
     return subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, **options)
+
+
+def reap(group: int) -> None:
+    """Collect a killed group. A host that is a container's first process inherits its orphans."""
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-group, 0)
 
 
 @contextmanager

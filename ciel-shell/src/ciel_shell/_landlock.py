@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import landlockpy
@@ -23,7 +23,7 @@ from seccompy.notify import Listener
 
 from . import _seccomp
 from ._broker import Broker
-from ._job import DEVICES, Job, Started, scratch_folder, spawn, system_paths
+from ._job import Job, Started, reap, scratch_folder, spawn, system_paths
 
 _OLDEST_ABI = 3  # before it, any file could be truncated
 _READ_FILE = AccessFS.READ_FILE | AccessFS.EXECUTE
@@ -82,7 +82,7 @@ def _ruleset(job: Job, scratch: Path) -> Ruleset:
         *map(str, job.settings.readable),
     ):
         ruleset.allow_path(path, _READ_FOLDER if os.path.isdir(path) else _READ_FILE)
-    for device in DEVICES:
+    for device in ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"):
         ruleset.allow_path(device, AccessFS.READ_FILE | AccessFS.WRITE_FILE)
     for folder in job.workspace, scratch:
         ruleset.allow_path(folder, ruleset.handled_fs & ~_NEVER)
@@ -107,7 +107,4 @@ def _guarded_group() -> Iterator[int]:
             yield guard.pid
         finally:
             os.killpg(guard.pid, signal.SIGKILL)
-    # A host that is a container's first process inherits the orphans, and must bury them.
-    with suppress(ChildProcessError):
-        while True:
-            os.waitpid(-guard.pid, 0)
+    reap(guard.pid)

@@ -70,11 +70,7 @@ def _prepare(workspace: Path) -> None:
 def _check_command(command: str) -> None:
     if "\0" in command:
         raise ciel.ToolError(r"A command cannot hold a NUL character. Use printf '\0' to make one.")
-    try:
-        size = len(command.encode())
-    except UnicodeEncodeError:
-        raise ciel.ToolError("The command holds half a character. Send valid Unicode.") from None
-    if size > _MAX_COMMAND_BYTES:
+    if (size := len(command.encode())) > _MAX_COMMAND_BYTES:
         raise ciel.ToolError(
             f"The command has {size:,} bytes, and the limit is {_MAX_COMMAND_BYTES:,}. "
             "Write it to a file in parts, and run that file."
