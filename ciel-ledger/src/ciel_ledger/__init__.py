@@ -1,1 +1,21 @@
-"""Stored runs, approvals and an audit trail for Ciel."""
+"""Stored runs, approvals that run once, and an audit trail, on SQLite or PostgreSQL."""
+
+from ciel_ledger._ledger import Ledger
+from ciel_ledger._values import (
+    ALL_TENANTS,
+    Approval,
+    ApprovalClosed,
+    AuditRecord,
+    LedgerError,
+    UnknownApproval,
+)
+
+__all__ = [
+    "ALL_TENANTS",
+    "Approval",
+    "ApprovalClosed",
+    "AuditRecord",
+    "Ledger",
+    "LedgerError",
+    "UnknownApproval",
+]

@@ -1,0 +1,138 @@
+"""Writing and reading the audit trail."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any, TypedDict
+
+import attrs
+import sqlalchemy as sa
+
+import ciel
+from ciel_ledger._database import Database, Transaction
+from ciel_ledger._tables import audit, owned_by
+from ciel_ledger._values import AuditRecord, Tenants
+
+PAGE = 500
+_ERROR_CHARS = 2000
+_FINISH = audit.update().where(audit.c.id == sa.bindparam("record"))
+OUTCOMES = (
+    "ok",
+    "unknown_tool",
+    "invalid_arguments",
+    "denied",
+    "approval_pending",
+    "in_progress",
+    "busy",
+    "failed",
+    "timeout",
+    "cancelled",
+    "outcome_unknown",
+)
+
+
+class Filters(TypedDict, total=False):
+    user: str | None
+    session_id: str | None
+    run_id: str | None
+    tool: str | None
+    outcome: str | None
+    since: datetime | None
+    until: datetime | None
+    last: int | None
+
+
+def begin(tx: Transaction, call: ciel.Call, lease: timedelta, approval: sa.Row[Any] | None) -> int:
+    """Record a call before its tool runs, so that a crash leaves a trace. Returns the id."""
+    row = _about(call) | {"at": tx.now, "outcome": "in_progress", "lease_until": tx.now + lease}
+    if approval:
+        row |= {"approval_id": approval.id, "approver": approval.decided_by}
+    key = tx.sql.execute(audit.insert(), row).inserted_primary_key
+    assert key
+    return int(key[0])
+
+
+def finish(tx: Transaction, id: int, result: ciel.ToolResult) -> None:
+    tx.sql.execute(_FINISH, {"record": id, "lease_until": None, **_ending(result)})
+
+
+def record(database: Database, call: ciel.Call, result: ciel.ToolResult, id: int | None) -> None:
+    """Record a call that has ended, in the record `id` if `begin` made one."""
+    with database.write() as tx:
+        if id is not None:
+            finish(tx, id, result)
+        else:
+            known = {"at": tx.now, "replayed": result.metadata.get("replayed") is True}
+            tx.sql.execute(audit.insert(), _about(call) | _ending(result) | known)
+
+
+def _about(call: ciel.Call) -> dict[str, Any]:
+    context = call.context
+    return {
+        "tenant_id": context.tenant_id,
+        "user": context.user,
+        "session_id": context.session_id,
+        "run_id": call.run_id,
+        "tool": call.name,
+        "arguments": call.masked_arguments,
+        "idempotency_key": context.idempotency_key,
+        "replayed": False,
+    }
+
+
+def _ending(result: ciel.ToolResult) -> dict[str, Any]:
+    error = result.error
+    if error and len(error) > _ERROR_CHARS:
+        error = f"{error[:_ERROR_CHARS]} [cut]"
+    ending = {
+        "outcome": result.error_kind or "ok",
+        "error": error,
+        "duration_ms": result.duration_ms,
+    }
+    trail = {"approval_id": "approval_id", "approver": "decided_by"}
+    return ending | {c: result.metadata[key] for c, key in trail.items() if key in result.metadata}
+
+
+def check(filters: Filters) -> None:
+    for name in filters.keys() - Filters.__annotations__.keys():
+        raise TypeError(f"There is no filter {name}=. Use: {', '.join(Filters.__annotations__)}.")
+    if (outcome := filters.get("outcome")) not in (None, *OUTCOMES):
+        raise ValueError(f"There is no outcome {outcome!r}. Use: {', '.join(OUTCOMES)}.")
+    if (last := filters.get("last")) is not None and last < 1:
+        raise ValueError(f"last must be at least 1, not {last}.")
+    for time in (filters.get("since"), filters.get("until")):
+        if not isinstance(time, datetime | None):
+            raise TypeError(f"since and until take a datetime, not {time!r}.")
+
+
+def pages(database: Database, tenant_id: Tenants, filters: Filters) -> Iterator[list[AuditRecord]]:
+    """Matching records, oldest first. No connection is held between pages."""
+    with database.read() as tx:
+        query = _matching(tenant_id, filters, tx.now)
+        ids = query.with_only_columns(audit.c.id).order_by(audit.c.id.desc()).limit(1)
+        newest = tx.sql.scalar(ids) or 0
+        last = filters.get("last")
+        after = (last and tx.sql.scalar(ids.offset(min(last, 2**62)))) or 0
+    query = query.where(audit.c.id <= newest).order_by(audit.c.id).limit(PAGE)
+    while after < newest:
+        with database.read() as tx:
+            rows = tx.sql.execute(query.where(audit.c.id > after)).mappings().all()
+        yield [AuditRecord(**row) for row in rows]
+        after = rows[-1]["id"] if rows else newest
+
+
+def _matching(tenant_id: Tenants, filters: Filters, now: datetime) -> sa.Select[Any]:
+    columns: dict[str, sa.ColumnElement[Any]] = {
+        field.name: audit.c[field.name] for field in attrs.fields(AuditRecord)
+    }
+    # Nobody is left to finish the record of a call whose process died.
+    has_lapsed = audit.c.lease_until <= now
+    columns["outcome"] = sa.case((has_lapsed, "outcome_unknown"), else_=audit.c.outcome)
+    conditions = [columns[n] == v for n, v in filters.items() if n in columns and v is not None]
+    if since := filters.get("since"):
+        conditions.append(audit.c.at >= since)
+    if until := filters.get("until"):
+        conditions.append(audit.c.at < until)
+    query = sa.select(*[column.label(name) for name, column in columns.items()])
+    return query.where(owned_by(audit, tenant_id), *conditions)

@@ -1,0 +1,136 @@
+"""Running a call at most once. The rules, for calls of one tenant and key:
+
+1. The first takes a lease, and its audit record is written with it, before the tool begins.
+2. One with another tool, arguments or user is refused.
+3. Once a result is stored, the others get that result.
+4. While the lease lasts, they get `in_progress`.
+5. After it they get `outcome_unknown`, unless the tool is safe to repeat: then one takes it over.
+6. Only the latest holder can store a result. It may do so after its lease has ended.
+"""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+import attrs
+import sqlalchemy as sa
+
+import ciel
+from ciel import ToolResult
+from ciel_ledger import _audit, _identity
+from ciel_ledger._database import Database, Transaction
+from ciel_ledger._inbox import has_lapsed, is_approval
+from ciel_ledger._review import EXPIRED, denial
+from ciel_ledger._tables import approvals, calls, hashed
+
+_IN_PROGRESS = "This call has already begun, and has no result yet. Do not make it again."
+_UNKNOWN = (
+    "This call began, but its process stopped before it had a result. It may or may not have "
+    "taken effect. Check before you make it again."
+)
+_LONGEST_LEASE = timedelta(days=36500).total_seconds()
+_HELD = _identity.THE_CALL & (calls.c.attempt == sa.bindparam("holder"))
+_UPDATE_HELD = calls.update().where(_HELD)
+
+
+@attrs.frozen
+class Claim:
+    """The right to run a call. `attempt` is None for a call that nobody can repeat."""
+
+    record_id: int
+    attempt: int | None
+
+
+def claim(database: Database, call: ciel.Call, seconds: float) -> Claim | ToolResult:
+    lease = timedelta(seconds=min(seconds, _LONGEST_LEASE))
+    if not _identity.has_lasting_key(call):
+        with database.write() as tx:
+            return Claim(_audit.begin(tx, call, lease, None), None)
+
+    tenant_id, key_hash = call.context.tenant_id, hashed(call.context.idempotency_key)
+    fingerprint = _identity.fingerprint(call)
+    with database.write("call", tenant_id, key_hash) as tx:
+        begun = _identity.find_call(tx, tenant_id, key_hash)
+        approval = _identity.find_approval(tx, tenant_id, key_hash)
+        if (first := begun or approval) and first.fingerprint != fingerprint:
+            return _refusal(_identity.KEY_REUSED)
+        if instead := _earlier(tx, call, begun, approval) if begun else _objection(tx, approval):
+            return instead
+
+        attempt = begun.attempt + 1 if begun else 1
+        held = {"attempt": attempt, "claimed_at": tx.now, "lease_until": tx.now + lease}
+        if begun:
+            tx.sql.execute(_UPDATE_HELD, _holder(call, begun.attempt) | held)
+        else:
+            known_as = {"tenant_id": tenant_id, "key_hash": key_hash, "fingerprint": fingerprint}
+            about = {"run_id": call.run_id, "repeatable": _is_repeatable(call)}
+            tx.sql.execute(calls.insert(), known_as | about | held)
+        if approval and approval.status == "pending":
+            this = is_approval(approval.id, tenant_id)
+            tx.sql.execute(approvals.update().where(this).values(status="withdrawn"))
+        granted = approval if approval and approval.status == "approved" else None
+        return Claim(_audit.begin(tx, call, lease, granted), attempt)
+
+
+def settle(database: Database, call: ciel.Call, claim: Claim, result: ToolResult) -> None:
+    with database.write(*_subject(call, claim)) as tx:
+        _audit.finish(tx, claim.record_id, result)
+        if claim.attempt:
+            ending: dict[str, Any] = {"lease_until": tx.now}
+            is_cut_short = result.error_kind in ("cancelled", "outcome_unknown")
+            if not (is_cut_short and _is_repeatable(call)):
+                ending["result"] = result.to_dict()
+            tx.sql.execute(_UPDATE_HELD, _holder(call, claim.attempt) | ending)
+
+
+def release(database: Database, call: ciel.Call, claim: Claim) -> None:
+    """Undo a claim whose tool never began."""
+    with database.write(*_subject(call, claim)) as tx:
+        if claim.attempt == 1:
+            tx.sql.execute(calls.delete().where(_HELD), _holder(call, 1))
+        elif claim.attempt:  # An earlier attempt did begin.
+            tx.sql.execute(_UPDATE_HELD, _holder(call, claim.attempt) | {"lease_until": tx.now})
+
+
+def _earlier(
+    tx: Transaction, call: ciel.Call, begun: sa.Row[Any], approval: sa.Row[Any] | None
+) -> ToolResult | None:
+    """What to tell of the call that has begun, or None if it is to run again."""
+    if begun.result:
+        result = ToolResult.from_dict(begun.result)
+    elif begun.lease_until > tx.now:
+        result = ToolResult(error=_IN_PROGRESS, error_kind="in_progress")
+    elif begun.repeatable and _is_repeatable(call) and not (approval and has_lapsed(tx, approval)):
+        return None
+    else:
+        result = ToolResult(error=_UNKNOWN, error_kind="outcome_unknown")
+    return result.replace(metadata={**result.metadata, "replayed": True})
+
+
+def _objection(tx: Transaction, approval: sa.Row[Any] | None) -> ToolResult | None:
+    """A denial stands even if the policy has stopped asking, and time passes after a review."""
+    if approval and approval.status == "denied":
+        return _refusal(denial(approval), approval_id=approval.id, decided_by=approval.decided_by)
+    if approval and approval.status == "approved" and has_lapsed(tx, approval):
+        return _refusal(EXPIRED, approval_id=approval.id)
+    return None
+
+
+def _refusal(reason: str, **metadata: str) -> ToolResult:
+    error = f"The tool did not run: {reason.rstrip('.')}."
+    return ToolResult(error=error, error_kind="denied", metadata=metadata)
+
+
+def _is_repeatable(call: ciel.Call) -> bool:
+    return call.tool is not None and (call.tool.idempotent or call.tool.read_only)
+
+
+def _subject(call: ciel.Call, claim: Claim) -> tuple[object, ...]:
+    context = call.context
+    return ("call", context.tenant_id, hashed(context.idempotency_key)) if claim.attempt else ()
+
+
+def _holder(call: ciel.Call, attempt: int) -> dict[str, Any]:
+    context = call.context
+    return {"tenant": context.tenant_id, "key": hashed(context.idempotency_key), "holder": attempt}

@@ -1,0 +1,45 @@
+"""When two calls are the same call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sqlalchemy as sa
+
+import ciel
+from ciel_ledger._database import Transaction
+from ciel_ledger._tables import approvals, calls, hashed
+
+KEY_REUSED = "its idempotency key belongs to a call with another tool, arguments or user"
+
+
+def fingerprint(call: ciel.Call) -> str:
+    """What an approval and an idempotency key are bound to, within their tenant."""
+    return hashed(call.context.user, call.digest)
+
+
+def key_of_approval(id: str) -> str:
+    """The key for an approved call that brought none."""
+    return f"approval-{id}"
+
+
+def has_lasting_key(call: ciel.Call) -> bool:
+    """Whether the call's key can come again. A random one cannot."""
+    return call.keyed or call.context.idempotency_key.startswith(key_of_approval(""))
+
+
+def _by_key(table: sa.Table) -> sa.ColumnElement[bool]:
+    return (table.c.tenant_id == sa.bindparam("tenant")) & (table.c.key_hash == sa.bindparam("key"))
+
+
+THE_CALL = _by_key(calls)
+_CALL = calls.select().where(THE_CALL)
+_APPROVAL = approvals.select().where(_by_key(approvals)).with_for_update()
+
+
+def find_call(tx: Transaction, tenant_id: str | None, key_hash: str) -> sa.Row[Any] | None:
+    return tx.sql.execute(_CALL, {"tenant": tenant_id, "key": key_hash}).first()
+
+
+def find_approval(tx: Transaction, tenant_id: str | None, key_hash: str) -> sa.Row[Any] | None:
+    return tx.sql.execute(_APPROVAL, {"tenant": tenant_id, "key": key_hash}).first()

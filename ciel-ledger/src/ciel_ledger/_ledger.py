@@ -1,0 +1,215 @@
+"""The ledger: an inbox and an audit trail for people, and the core's seams for durability."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack
+
+import sqlalchemy as sa
+
+import ciel
+from ciel.runtime import RunState
+from ciel_ledger import _audit, _claims, _engines, _inbox, _review, _runs, _upkeep
+from ciel_ledger._database import Database
+from ciel_ledger._values import ALL_TENANTS, Approval, AuditRecord, Tenants
+
+T = TypeVar("T")
+
+DEFAULT_URL = "sqlite:///ciel.db"
+DEFAULT_TTL = timedelta(days=7)
+_LONGEST_TTL = timedelta(days=3650)
+
+
+class Ledger:
+    """Stores runs, approvals and a record of every call. Pass it in `plugins=`.
+
+    It serves all tenants, threads and event loops at once, and connects on first use. In every
+    method, `tenant_id=None` means the calls that were made without a tenant.
+
+    Args:
+        url: `sqlite:///PATH`, a `Path`, or `postgresql://USER:PASSWORD@HOST/DATABASE`.
+        approval_ttl: How long after its request a call can be approved and started.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str] | sa.URL = DEFAULT_URL,
+        *,
+        approval_ttl: timedelta = DEFAULT_TTL,
+    ) -> None:
+        if (
+            not isinstance(approval_ttl, timedelta)
+            or not timedelta(0) < approval_ttl <= _LONGEST_TTL
+        ):
+            raise ciel.ConfigError(
+                f"approval_ttl must be a timedelta above zero and up to {_LONGEST_TTL.days} days, "
+                f"not {approval_ttl!r}."
+            )
+        self._ttl = approval_ttl
+        self._database = Database(_engines.read_url(url, Path.cwd()))
+        self._in_thread = self._database.in_thread
+        self._claims = weakref.WeakKeyDictionary[ciel.Call, _claims.Claim]()
+        self._recorded = weakref.WeakSet[ciel.Call]()
+
+    def __repr__(self) -> str:
+        return f"Ledger({self._database.name!r})"
+
+    # The inbox
+
+    def pending(self, *, tenant_id: Tenants = None, limit: int | None = None) -> list[Approval]:
+        """The approvals that wait for a decision, oldest first."""
+        return _inbox.pending(self._database, tenant_id, limit)
+
+    async def apending(
+        self, *, tenant_id: Tenants = None, limit: int | None = None
+    ) -> list[Approval]:
+        """The async twin of `pending`."""
+        return await self._in_thread(self.pending, tenant_id=tenant_id, limit=limit)
+
+    def approval(self, id: str, *, tenant_id: str | None = None) -> Approval:
+        """One approval, decided or not. Raises `UnknownApproval`."""
+        return _inbox.get(self._database, id, tenant_id)
+
+    async def aapproval(self, id: str, *, tenant_id: str | None = None) -> Approval:
+        """The async twin of `approval`."""
+        return await self._in_thread(self.approval, id, tenant_id=tenant_id)
+
+    def approve(self, id: str, *, tenant_id: str | None = None, by: str) -> Approval:
+        """Let the call run once, when its run is resumed or it is made again.
+
+        Raises `UnknownApproval` or `ApprovalClosed`.
+        """
+        return _inbox.decide(self._database, id, tenant_id, "approved", by, None)
+
+    async def aapprove(self, id: str, *, tenant_id: str | None = None, by: str) -> Approval:
+        """The async twin of `approve`."""
+        return await self._in_thread(self.approve, id, tenant_id=tenant_id, by=by)
+
+    def deny(
+        self, id: str, *, tenant_id: str | None = None, by: str, reason: str | None = None
+    ) -> Approval:
+        """Refuse the call. The model reads the reason. Raises as `approve` does."""
+        return _inbox.decide(self._database, id, tenant_id, "denied", by, reason)
+
+    async def adeny(
+        self, id: str, *, tenant_id: str | None = None, by: str, reason: str | None = None
+    ) -> Approval:
+        """The async twin of `deny`."""
+        return await self._in_thread(self.deny, id, tenant_id=tenant_id, by=by, reason=reason)
+
+    # The audit trail
+
+    def audit(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_audit.Filters]
+    ) -> Iterator[AuditRecord]:
+        """Records of calls, oldest first.
+
+        `user`, `session_id`, `run_id`, `tool` and `outcome` match exactly. `since` and `until`
+        bound the time. `last` keeps only that many of the newest.
+        """
+        _audit.check(filters)
+        return itertools.chain.from_iterable(_audit.pages(self._database, tenant_id, filters))
+
+    def aaudit(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_audit.Filters]
+    ) -> AsyncIterator[AuditRecord]:
+        """The async twin of `audit`, for `async for`."""
+        _audit.check(filters)
+        return self._each(_audit.pages(self._database, tenant_id, filters))
+
+    def prune(self, *, older_than: timedelta, tenant_id: Tenants = ALL_TENANTS) -> int:
+        """Delete old records, except what a run or approval still needs. Returns how many."""
+        return _upkeep.prune(self._database, older_than, tenant_id, self._ttl)
+
+    async def aprune(self, *, older_than: timedelta, tenant_id: Tenants = ALL_TENANTS) -> int:
+        """The async twin of `prune`."""
+        return await self._in_thread(self.prune, older_than=older_than, tenant_id=tenant_id)
+
+    def export(self, *, tenant_id: str | None) -> Iterator[dict[str, Any]]:
+        """All that is stored for a tenant, as JSON data. Each item has a `kind`."""
+        return itertools.chain.from_iterable(_upkeep.export(self._database, tenant_id))
+
+    def aexport(self, *, tenant_id: str | None) -> AsyncIterator[dict[str, Any]]:
+        """The async twin of `export`, for `async for`."""
+        return self._each(_upkeep.export(self._database, tenant_id))
+
+    def erase(self, *, tenant_id: str | None) -> int:
+        """Delete all that is stored for a tenant. Returns the number of records."""
+        return _upkeep.erase(self._database, tenant_id)
+
+    async def aerase(self, *, tenant_id: str | None) -> int:
+        """The async twin of `erase`."""
+        return await self._in_thread(self.erase, tenant_id=tenant_id)
+
+    async def _each(self, pages: Iterator[list[T]]) -> AsyncIterator[T]:
+        while (page := await self._in_thread(lambda: next(pages, None))) is not None:
+            for item in page:
+                yield item
+
+    # ciel.runtime.RunStore
+
+    async def load(self, run_id: str, *, tenant_id: str | None) -> RunState | None:
+        """The run, or None if there is none or it is another tenant's."""
+        return await self._in_thread(_runs.load, self._database, run_id, tenant_id)
+
+    async def save(self, state: RunState, *, expected_version: int | None) -> None:
+        """Store the state if the stored one has that version, or else raise `RunConflict`."""
+        await self._in_thread(_runs.save, self._database, state, expected_version)
+
+    # ciel.runtime.CallJournal
+
+    async def review(self, call: ciel.Call) -> ciel.Decision:
+        """What a person has said of the call. A new one goes into the inbox."""
+        return await self._in_thread(_review.review, self._database, call, self._ttl)
+
+    async def claim(self, call: ciel.Call, *, lease: float) -> ciel.ToolResult | None:
+        """Take the right to run the call, or return what to answer instead."""
+        answer = await self._in_thread(_claims.claim, self._database, call, lease)
+        if not isinstance(answer, _claims.Claim):
+            return answer
+        self._claims[call] = answer
+        return None
+
+    async def settle(self, call: ciel.Call, result: ciel.ToolResult) -> None:
+        """Store the result of a claimed call."""
+        await self._in_thread(_claims.settle, self._database, call, self._claims[call], result)
+        self._recorded.add(call)
+
+    async def release(self, call: ciel.Call) -> None:
+        """Give up the claim on a call whose tool never began."""
+        await self._in_thread(_claims.release, self._database, call, self._claims[call])
+
+    async def _observe(self, call: ciel.Call, result: ciel.ToolResult) -> None:
+        if call not in self._recorded:
+            claim = self._claims.get(call)
+            record_id = claim.record_id if claim else None
+            await self._in_thread(_audit.record, self._database, call, result, record_id)
+
+    # Hooks
+
+    @ciel.hookimpl
+    def ciel_run_store(self) -> Self:
+        return self
+
+    @ciel.hookimpl
+    def ciel_call_journal(self) -> Self:
+        return self
+
+    @ciel.hookimpl
+    def ciel_observer(self) -> Callable[[ciel.Call, ciel.ToolResult], Awaitable[None]]:
+        return self._observe
+
+    def close(self) -> None:
+        """Close the connections and threads. Using the ledger again opens new ones."""
+        self._database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

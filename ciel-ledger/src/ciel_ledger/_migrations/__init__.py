@@ -1,0 +1,35 @@
+"""Bringing a database to the schema of this release."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from ciel_ledger._values import LedgerError
+
+HEAD = "0001"
+VERSION_TABLE = "ciel_ledger_version"  # Not Alembic's default, which the host may be using.
+
+
+def revision(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.scalar(
+        sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE))
+    )
+
+
+def upgrade(connection: sa.Connection) -> None:
+    """Migrate inside the caller's transaction, which must keep other processes out."""
+    from alembic import command
+    from alembic.config import Config
+
+    found = revision(connection)
+    if found and found > HEAD:
+        raise LedgerError(
+            f"The ledger has schema {found}, and this release knows only {HEAD}. Upgrade Ciel."
+        )
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    command.upgrade(config, HEAD)

@@ -1,0 +1,113 @@
+"""Answering a call that needs approval: from its entry in the inbox, or by making one.
+
+A call with a key, as every call in a run has, finds its approval by that key, for good. A call
+without one finds it by user, tool and arguments, until the approval has been used or has expired.
+"""
+
+from __future__ import annotations
+
+import secrets
+from datetime import timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+import ciel
+from ciel import Decision
+from ciel_ledger import _identity
+from ciel_ledger._database import Database, Transaction
+from ciel_ledger._inbox import has_lapsed, is_approval
+from ciel_ledger._tables import approvals, hashed, owned_by
+
+EXPIRED = "its approval expired"
+
+
+def review(database: Database, call: ciel.Call, ttl: timedelta) -> Decision:
+    if call.keyed:
+        return _review_by_key(database, call, ttl)
+    return _review_by_content(database, call, ttl)
+
+
+def _review_by_key(database: Database, call: ciel.Call, ttl: timedelta) -> Decision:
+    tenant_id, key_hash = call.context.tenant_id, hashed(call.context.idempotency_key)
+    with database.write("call", tenant_id, key_hash) as tx:
+        begun = _identity.find_call(tx, tenant_id, key_hash)
+        approval = _identity.find_approval(tx, tenant_id, key_hash)
+        if (first := approval or begun) and first.fingerprint != _identity.fingerprint(call):
+            return Decision.deny(_identity.KEY_REUSED)
+        if begun and not (approval and approval.status == "approved"):
+            # It began when it needed no approval, so there is only its outcome to tell.
+            if begun.result or not begun.repeatable:
+                return Decision.approve()
+            return Decision.deny("it was interrupted, and has come to need approval since")
+        if approval is None:
+            return _request(tx, call, ttl)
+        if has_lapsed(tx, approval) and not begun:
+            return Decision.deny(EXPIRED, id=approval.id)
+        return _verdict(approval, None)
+
+
+def _review_by_content(database: Database, call: ciel.Call, ttl: timedelta) -> Decision:
+    tenant_id, lookup = call.context.tenant_id, _identity.fingerprint(call)
+    with database.write("request", tenant_id, lookup) as tx:
+        query = approvals.select().where(
+            owned_by(approvals, tenant_id), approvals.c.lookup == lookup
+        )
+        approval = tx.sql.execute(query).first()
+        if approval is None:
+            return _request(tx, call, ttl, lookup=lookup)
+        begun = _identity.find_call(tx, tenant_id, approval.key_hash)
+        is_running = begun and not begun.result and begun.lease_until > tx.now
+        is_open = approval.expires_at > tx.now and not (begun and begun.result)
+        if is_running or is_open:
+            return _verdict(approval, _identity.key_of_approval(approval.id))
+        tx.sql.execute(
+            approvals.update().where(is_approval(approval.id, tenant_id)).values(lookup=None)
+        )
+        return _request(
+            tx, call, ttl, lookup=lookup, repeats=approval.id if begun else approval.repeats
+        )
+
+
+def _verdict(approval: sa.Row[Any], key: str | None) -> Decision:
+    if approval.status == "pending":
+        return Decision.wait(id=approval.id)
+    if approval.status == "approved":
+        return Decision.approve(id=approval.id, by=approval.decided_by, idempotency_key=key)
+    return Decision.deny(denial(approval), id=approval.id, by=approval.decided_by)
+
+
+def denial(approval: sa.Row[Any]) -> str:
+    if approval.status == "withdrawn":
+        return "its request for approval was withdrawn"
+    return f"a person denied it: {approval.reason}" if approval.reason else "a person denied it"
+
+
+def _request(
+    tx: Transaction,
+    call: ciel.Call,
+    ttl: timedelta,
+    *,
+    lookup: str | None = None,
+    repeats: str | None = None,
+) -> Decision:
+    id, context = secrets.token_hex(8), call.context
+    key = context.idempotency_key if call.keyed else _identity.key_of_approval(id)
+    row = {
+        "tenant_id": context.tenant_id,
+        "id": id,
+        "lookup": lookup,
+        "key_hash": hashed(key),
+        "fingerprint": _identity.fingerprint(call),
+        "status": "pending",
+        "tool": call.name,
+        "arguments": call.masked_arguments,
+        "user": context.user,
+        "session_id": context.session_id,
+        "run_id": call.run_id,
+        "repeats": repeats,
+        "requested_at": tx.now,
+        "expires_at": tx.now + ttl,
+    }
+    tx.sql.execute(approvals.insert(), row)
+    return Decision.wait(id=id)
