@@ -46,6 +46,9 @@ class Memory:
     async def settle(self, call, result):
         self.calls[call.context.idempotency_key] = result
 
+    async def release(self, call):
+        del self.calls[call.context.idempotency_key]
+
 
 @pytest.fixture
 def effects():
@@ -97,6 +100,38 @@ def test_a_broken_journal_lets_only_read_only_tools_run(tools, effects):
     toolbox = ciel.Toolbox(tools=tools, plugins=[plugin(call_journal=Broken())])
     assert [toolbox.call(name).error_kind for name in ("note", "look")] == ["denied", None]
     assert effects == ["look"]
+
+
+@pytest.mark.parametrize("step", ["review", "claim"])
+def test_an_outage_of_the_journal_loses_no_approval(tools, effects, step):
+    async def down(call, **_):
+        raise OSError("connection dropped")
+
+    memory = Memory()
+    model = ScriptedProvider(tool_call("refund", amount=5), "Done.")
+    durable = plugin(run_store=memory, call_journal=memory)
+    agent = ciel.Agent(provider=model, tools=tools, plugins=[durable])
+    waiting = agent.run("Refund")
+    memory.approved.add(waiting.pending[0].id)
+    setattr(memory, step, down)
+    with pytest.raises(OSError, match="dropped"):
+        agent.resume(waiting.run_id)
+    delattr(memory, step)
+    assert (agent.resume(waiting.run_id).status, effects) == ("done", ["refund"])
+
+
+@pytest.mark.anyio
+async def test_a_call_cancelled_before_it_began_gives_its_claim_back(tools, effects):
+    class Slow(Memory):
+        async def claim(self, call, *, lease):
+            first.cancel()
+            return await super().claim(call, lease=lease)
+
+    toolbox = ciel.Toolbox(tools=tools, plugins=[plugin(call_journal=Slow())])
+    first = asyncio.create_task(toolbox.acall("note", idempotency_key="k"))
+    await asyncio.wait([first])
+    assert (first.cancelled(), effects) == (True, [])
+    assert (await toolbox.acall("note", idempotency_key="k")).error is None
 
 
 @pytest.mark.anyio

@@ -62,9 +62,7 @@ class Agent:
             max_tools=max_tools,
             model_retries=max(model_retries, 0),
         )
-        store = self.toolbox.plugins.ask_one("ciel_run_store")
-        has_journal = self.toolbox._provider._journal is not None
-        self._driver = Driver(self.steps, store, has_journal=has_journal)
+        self._driver = Driver(self.steps)
 
     def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AgentResponse:
         """Answer a prompt: text, or a list of text and `Media`.

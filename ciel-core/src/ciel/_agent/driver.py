@@ -21,10 +21,9 @@ from ciel._values.result import ToolResult
 class Driver:
     """Takes a run to its end, and saves each step if there is a store."""
 
-    def __init__(self, steps: Steps, store: RunStore | None, *, has_journal: bool) -> None:
+    def __init__(self, steps: Steps) -> None:
         self._steps = steps
-        self._store = store
-        self._has_journal = has_journal
+        self._store = steps._store
 
     async def begin(self, state: RunState, emit: Emit | None = None) -> AgentResponse:
         if self._store:
@@ -63,7 +62,7 @@ class Driver:
         try:
             await store.save(state, expected_version=expected)
         except RunConflict:
-            if not self._has_journal:  # Then nothing keeps a call from running twice.
+            if not self._steps._provider._journal:  # Then a call could run twice.
                 raise
             return await self._load(state.info.run_id, state.info.tenant_id)
         return state

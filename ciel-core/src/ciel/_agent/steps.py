@@ -12,8 +12,10 @@ from ciel._agent import models
 from ciel._agent.offer import Offer
 from ciel._agent.response import CallFinished, CallProgress, CallStarted, Event, TextDelta
 from ciel._agent.state import RunInfo, RunState
+from ciel._agent.store import RunStore
 from ciel._dispatch import tracing
 from ciel._dispatch.dispatcher import new_id
+from ciel._dispatch.journal import Unrecorded
 from ciel._dispatch.passage import Passage, run_all
 from ciel._dispatch.progress import Relay
 from ciel._setup.tenant import Tenant
@@ -22,7 +24,7 @@ from ciel._values.chat import ChatMessage, ChatRequest, ChatResponse
 from ciel._values.context import Context
 from ciel._values.media import Media
 from ciel._values.result import ToolResult
-from ciel._values.secrets import NO_SECRETS
+from ciel._values.secrets import Secrets
 
 Prompt = str | Sequence[str | Media]
 History = Iterable[ChatMessage | Mapping[str, Any]]
@@ -43,6 +45,7 @@ class Steps:
     ) -> None:
         self._provider = toolbox._provider
         self._tenancy = toolbox._tenancy
+        self._store: RunStore | None = toolbox.plugins.ask_one("ciel_run_store")
         self._models = choice
         self._preamble = (ChatMessage("system", instructions),) if instructions else ()
         self._offer = Offer(self._provider, max_tools)
@@ -63,12 +66,12 @@ class Steps:
         """The first state of a run. An unknown tenant, or one with broken settings, raises."""
         if not isinstance(max_turns, int) or max_turns < 1:
             raise ValueError(f"max_turns must be at least 1, not {max_turns!r}.")
-        asked = _user_message(prompt)
         past = [
             m if isinstance(m, ChatMessage) else ChatMessage.from_dict(m) for m in history or ()
         ]
         tenant = await self._tenancy.resolve(tenant_id)
         tenant.check()
+        asked = _user_message(prompt, tenant.secrets)
         info = RunInfo(
             run_id=run_id or new_id(),
             tenant_id=tenant_id,
@@ -113,12 +116,19 @@ class Steps:
         """Fills `results` even if it is cancelled."""
         tenant = await self._tenancy.resolve(state.info.tenant_id)
         passages = {place: self._passage(tenant, state, place, emit) for place in positions}
+        outage = None
         try:
             await run_all(list(passages.values()))
         finally:
             for place, passage in passages.items():
-                if passage.result:
-                    results[place] = passage.result
+                if not (result := passage.result):
+                    continue
+                if self._store and isinstance(result.exception, Unrecorded):
+                    outage = result.exception.error  # The call stays open for a resume.
+                else:
+                    results[place] = result
+        if outage:
+            raise outage
 
     def _passage(self, tenant: Tenant, state: RunState, place: int, emit: Emit | None) -> Passage:
         info, request = state.info, state.calls[place]
@@ -151,13 +161,14 @@ def _announce(relay: Relay, emit: Emit, result: ToolResult) -> None:
     emit(CallFinished(result))
 
 
-def _user_message(prompt: Prompt) -> ChatMessage:
+def _user_message(prompt: Prompt, secrets: Secrets) -> ChatMessage:
+    """A secret that was pasted into a prompt reaches neither the model nor a store."""
     if isinstance(prompt, str):
-        return ChatMessage("user", NO_SECRETS.mask(prompt))
+        return ChatMessage("user", secrets.mask(prompt))
     if not isinstance(prompt, Sequence) or not all(isinstance(p, str | Media) for p in prompt):
         raise TypeError(
             "A prompt is text, or a list of text and ciel.Media. Messages go in history=."
         )
     text = "\n\n".join(part for part in prompt if isinstance(part, str))
     media = tuple(part for part in prompt if isinstance(part, Media))
-    return ChatMessage("user", NO_SECRETS.mask(text), media=media)
+    return ChatMessage("user", secrets.mask(text), media=media)

@@ -19,7 +19,7 @@ Approver = Callable[[Call], bool | Decision | Awaitable[bool | Decision]]
 async def decide(
     call: Call, rule: Approval, approver: Approver | None, journal: CallJournal | None
 ) -> Decision | None:
-    """The decision on a call, or None if it needs none."""
+    """The decision on a call, or None if it needs none. Only the journal's errors are raised."""
     try:
         if callable(rule):
             needed = rule(call)
@@ -28,12 +28,12 @@ async def decide(
         if approver is None and journal is None:
             return Decision.deny("it needs approval, and there is nobody to approve it")
         decision = _decision(await threads.call(approver, call)) if approver else Decision.wait()
-        if decision.verdict == "wait" and journal:
-            return _decision(await journal.review(call))
-        return decision
     except (Exception, SystemExit) as error:
         log_failure(f"The approval of {call.name!r} failed.", error, call._secrets)
         return Decision.deny("its approval could not be checked")
+    if decision.verdict == "wait" and journal:
+        return _decision(await journal.review(call))
+    return decision
 
 
 def _decision(answer: object) -> Decision:

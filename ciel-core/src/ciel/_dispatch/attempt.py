@@ -32,6 +32,7 @@ class Attempt:
         self._tenant = tenant
         self._injector = injector
         self._job: threads.Job | None = None
+        self._is_entered = False
         self._value: Any = None
         self._error: BaseException | None = None
         loop = asyncio.get_running_loop()
@@ -50,7 +51,9 @@ class Attempt:
                 timer.cancel()
         if self._task.done():
             return self._own_outcome()
-        result = await self.stop("timeout", f"The tool did not finish in {self._tool.timeout:g} s")
+        result = await self.stop(
+            "timeout", f"The call passed its limit of {self._tool.timeout:g} s"
+        )
         self.may_retry = not self.is_running
         return result
 
@@ -63,10 +66,17 @@ class Attempt:
         if self.is_running:
             warning = "" if self._tool.read_only else " Check its effect before calling it again."
             return failure("outcome_unknown", f"{why}, and may still be running.{warning}")
-        if self._job and not self._job.started:
+        if self._job and not self._job.started and kind == "timeout":
             return failure("busy", "The tool did not run: no thread was free. Try again later.")
+        if not self.has_begun:
+            return failure(kind, f"{why} before it could begin.")
         warning = "" if self._tool.read_only else " It may have done part of its work."
         return failure(kind, f"{why}, and was stopped.{warning}")
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the tool's own code has been entered."""
+        return self._job.started if self._job else self._is_entered
 
     @property
     def is_running(self) -> bool:
@@ -83,7 +93,7 @@ class Attempt:
     def _own_outcome(self) -> Any:
         error = self._error
         if error is None:
-            if self._task.cancelled() and not self._wake.done():
+            if self._task.cancelled():
                 return failure("cancelled", "The tool did not run: the call was cancelled.")
             return self._value
         if not isinstance(error, ToolError):
@@ -115,6 +125,7 @@ class Attempt:
         if self._tool.retries:
             arguments = copy.deepcopy(arguments)  # The next attempt gets them unspoilt.
         if binding.is_async:
+            self._is_entered = True
             value = await binding.call(arguments, injected, context)
         else:
             self._job = threads.Job(lambda: drained(binding.call(arguments, injected, context)))

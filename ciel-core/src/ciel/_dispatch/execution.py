@@ -12,6 +12,7 @@ import attrs
 from ciel._aio.tasks import despite_cancellation, keep
 from ciel._dispatch import approval
 from ciel._dispatch.attempt import GRACE_SECONDS, Attempt
+from ciel._dispatch.journal import unrecorded
 from ciel._dispatch.log import log_failure
 from ciel._dispatch.provider import ToolProvider
 from ciel._setup.tenant import Tenant
@@ -34,6 +35,7 @@ class Execution:
     _decision: Decision | None
     _finish: Callable[[Any], ToolResult]
     _has_slot: bool = False
+    _has_begun: bool = False
     _claim: asyncio.Task[ToolResult | None] | None = None
     _attempt: Attempt | None = None
     _result: ToolResult | None = None
@@ -42,7 +44,7 @@ class Execution:
         provider, tool = self._provider, self._tool
         self._has_slot = await provider._slots.take(self._tenant.id, tool.timeout)
         if not self._has_slot:
-            return self._end(failure("busy", "The tool did not run: too many calls are in flight."))
+            return self._end(self._busy())
         if provider._journal:
             self._claim = keep(asyncio.create_task(self._ask_for_claim()))
             if instead := await asyncio.shield(self._claim):
@@ -57,6 +59,7 @@ class Execution:
             outcome = await self._attempt.outcome()
             if not self._attempt.may_retry:
                 break
+            self._has_begun |= self._attempt.has_begun
         result = self._end(outcome)
         if self._claim:
             await despite_cancellation(self._settle(result))
@@ -73,6 +76,12 @@ class Execution:
                 outcome = failure("cancelled", "The tool did not run: the call was cancelled.")
             await self._settle(self._end(outcome))
         return self._result
+
+    def _busy(self) -> ToolResult:
+        if self._provider._journal and self._call.run_id:
+            # Not final: the call may be approved, or be running in another process.
+            return failure("in_progress", "The call waits for a free slot. Resume the run later.")
+        return failure("busy", "The tool did not run: too many calls are in flight.")
 
     def _end(self, outcome: Any) -> ToolResult:
         """Free the slot once the tool has really stopped, and make the result."""
@@ -99,16 +108,17 @@ class Execution:
             lease = attempts + tool.retries * _LONGEST_PAUSE + _LEASE_MARGIN
             return await journal.claim(self._call, lease=lease)
         except Exception as error:
-            log_failure(f"The journal could not claim {tool.name!r}.", error, self._tenant.secrets)
             self._claim = None
-            if tool.read_only and self._decision is None:
-                return None
-            return failure("denied", "The tool did not run: the call could not be recorded.")
+            denied = unrecorded(self._call, error)
+            return None if tool.read_only and self._decision is None else denied
 
     async def _settle(self, result: ToolResult) -> None:
-        if self._claim and self._provider._journal:
+        if self._claim and (journal := self._provider._journal):
             try:
-                await self._provider._journal.settle(self._call, result)
+                if self._has_begun or (self._attempt and self._attempt.has_begun):
+                    await journal.settle(self._call, result)
+                else:
+                    await journal.release(self._call)
             except Exception as error:
                 what = f"The journal could not settle {self._tool.name!r}."
                 log_failure(what, error, self._tenant.secrets)

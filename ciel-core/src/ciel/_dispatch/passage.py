@@ -19,6 +19,7 @@ import attrs
 from ciel._aio.tasks import despite_cancellation
 from ciel._dispatch import approval, tracing
 from ciel._dispatch.execution import Execution
+from ciel._dispatch.journal import unrecorded
 from ciel._dispatch.log import describe, log_failure
 from ciel._dispatch.provider import ToolProvider
 from ciel._setup.tenant import Tenant
@@ -152,9 +153,12 @@ class Passage:
         if provider._observers:
             call.masked_arguments  # noqa: B018  Fixed now, before the tool can alter them.
         if tool.approval is not False:
-            decision = await approval.decide(
-                call, tool.approval, provider._approver, provider._journal
-            )
+            try:
+                decision = await approval.decide(
+                    call, tool.approval, provider._approver, provider._journal
+                )
+            except Exception as error:
+                return unrecorded(call, error)
         if decision is not None:
             if not decision:
                 return approval.refusal(call, decision)
