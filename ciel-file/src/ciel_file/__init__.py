@@ -1,1 +1,14 @@
-"""Ciel tools that read and write files in a tenant's workspace."""
+"""The toolset `file`: read, list, search, write and edit inside a tenant's workspace."""
+
+from ciel_file._settings import FileSettings
+from ciel_file._tools import file_edit, file_list, file_read, file_search, file_write, toolset
+
+__all__ = [
+    "FileSettings",
+    "file_edit",
+    "file_list",
+    "file_read",
+    "file_search",
+    "file_write",
+    "toolset",
+]

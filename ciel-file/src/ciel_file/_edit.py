@@ -1,0 +1,72 @@
+"""Replacing text in a file's bytes, leaving every other byte as it was."""
+
+import re
+import unicodedata
+
+from ciel import ToolError
+from ciel_file._encoding import Encoding
+from ciel_file._settings import FileSettings
+from ciel_file._text import readable
+from ciel_file._write import check_size
+
+_MAX_REPLACEMENTS = 500_000
+_LINE_END = re.compile(r"\r\n?|\n")
+
+
+def edit(
+    data: bytes, encoding: Encoding, old: str, new: str, *, every: bool, settings: FileSettings
+) -> tuple[bytes, int]:
+    """The new bytes and the number of replacements. `old` is matched as `file_read` shows it."""
+    raw = encoding.decode(data.removeprefix(encoding.mark))
+    if encoding.mark + encoding.encode(raw) != data:
+        raise ToolError(f"Saving as {encoding.name} would alter other text. Give the `encoding`.")
+    try:
+        new.encode(encoding.name)
+    except UnicodeEncodeError as error:
+        raise ToolError(
+            f"The file is saved as {encoding.name}, which has no {new[error.start]!r}. "
+            "Leave that character out, or write the whole file again as UTF-8."
+        ) from None
+
+    text = readable(raw)
+    old, new = _as_in(text, readable(old)), readable(new)
+    count = text.count(old)
+    if not every and text.find(old) != text.rfind(old):
+        raise ToolError(
+            f"old_text occurs {max(count, 2)} times. Add the lines around the one to change, "
+            "or set replace_all."
+        )
+    if count > _MAX_REPLACEMENTS:
+        raise ToolError(f"old_text occurs {count} times; the limit is {_MAX_REPLACEMENTS}.")
+    check_size(len(text) + count * (len(new) - len(old)), settings)  # before it is built
+
+    pieces, position = [], 0
+    usual_end = match[0] if (match := _LINE_END.search(raw)) else "\n"
+    for before in text.split(old)[:-1]:
+        start = _advance(raw, position, len(before))
+        end = _advance(raw, start, len(old))
+        nearby = _LINE_END.search(raw, start, end + 1000)  # a file may mix its line ends
+        pieces += [raw[position:start], new.replace("\n", nearby[0] if nearby else usual_end)]
+        position = end
+    return encoding.mark + encoding.encode("".join(pieces) + raw[position:]), count
+
+
+def _as_in(text: str, old: str) -> str:
+    """`old`, with its accents composed or decomposed as the file has them."""
+    for form in (old, unicodedata.normalize("NFC", old), unicodedata.normalize("NFD", old)):
+        if form in text:
+            return form
+    if " ".join(old.split()) in " ".join(text.split()):
+        raise ToolError("old_text is in the file only with other spacing. Copy it exactly.")
+    raise ToolError("old_text is not in the file. Read the file and copy the text exactly.")
+
+
+def _advance(raw: str, position: int, characters: int) -> int:
+    """The index in `raw` so many readable characters on, where CR LF counts as one."""
+    while characters:
+        end = position + characters
+        characters = raw.count("\r\n", position, end + 1)
+        if raw[end - 1 : end + 1] == "\r\n":
+            end, characters = end + 1, characters - 1
+        position = end
+    return position

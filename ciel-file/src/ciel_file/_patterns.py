@@ -1,0 +1,77 @@
+"""A model's regular expressions and globs, compiled with RE2, which never backtracks."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ciel import ToolError
+
+MAX_PATTERN_LENGTH = 1000
+_MAX_PROGRAM_SIZE = 10_000  # matching takes time in proportion to this, times the text
+_GLOB_TOKEN = re.compile(r"\*\*/|\*\*|\[!?[^]]+]|\{[^{}]*,[^{}]*}|.", re.DOTALL)
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^?]?(?:\\.|\[:\w+:]|[^]\\])*+]", re.DOTALL)
+
+
+def compile_regex(pattern: str, *, literal: bool, ignore_case: bool) -> Callable[..., Any]:
+    """A function like `re.Pattern.search`, over lines of UTF-8."""
+    flags = "(?mi)" if ignore_case else "(?m)"
+    source = flags + (_escape(pattern) if literal else pattern)
+    try:
+        if _compile(source).programsize > _MAX_PROGRAM_SIZE:
+            raise ValueError("too many repetitions")
+        search: Callable[..., Any] = _compile(_ESCAPE_OR_CLASS.sub(_any_alphabet, source)).search
+    except ValueError as error:
+        raise ToolError(
+            f"The pattern cannot be used: {error}. Look-around and back-references are not "
+            "supported. To find the text as it stands, set literal."
+        ) from None
+    return search
+
+
+def compile_glob(glob: str | None) -> Callable[[str], bool]:
+    """A test of relative paths. A glob without a slash matches a name at any depth."""
+    if not glob:
+        return lambda path: True
+    source = _translate(glob.removeprefix("./") if "/" in glob else f"**/{glob}")
+    try:
+        compiled = _compile(source)
+    except ValueError as error:
+        raise ToolError(f"The glob cannot be used: {error}.") from None
+    return lambda path: bool(compiled.fullmatch(path.encode(errors="replace")))
+
+
+def _compile(source: str) -> Any:
+    import re2  # type: ignore[import-untyped]
+
+    options = re2.Options()
+    options.log_errors = False
+    options.never_capture = True
+    options.never_nl = True
+    try:
+        return re2.compile(source.encode(errors="replace"), options)
+    except re2.error as error:
+        raise ValueError(error.args[0].decode(errors="replace")) from None
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"[!-/:-@[-^`{-~]", r"\\\g<0>", text)
+
+
+def _any_alphabet(token: re.Match[str]) -> str:
+    r"""RE2's `\w` knows only ASCII; people expect it to match ñ."""
+    letters = r"\pL\pM\pN_"
+    if token[0].startswith("["):
+        return re.sub(r"\\.", lambda inner: letters if inner[0] == r"\w" else inner[0], token[0])
+    return {r"\w": f"[{letters}]", r"\W": f"[^{letters}]"}.get(token[0], token[0])
+
+
+def _translate(glob: str) -> str:
+    def translate(token: str) -> str:
+        if len(token) > 1 and token[0] == "[":
+            return token.replace("[!", "[^", 1)
+        if len(token) > 1 and token[0] == "{":
+            return f"(?:{'|'.join(map(_translate, token[1:-1].split(',')))})"
+        return _WILDCARDS.get(token) or _escape(token)
+
+    return "".join(map(translate, _GLOB_TOKEN.findall(glob)))

@@ -1,0 +1,142 @@
+"""Walking folders and finding lines, within a time limit."""
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from ciel import ToolError
+from ciel_file._encoding import detect
+from ciel_file._text import TextFile, json_size, readable
+from ciel_file._workspace import MAX_DEPTH, Place, open_folder
+
+_PIECE_BYTES = 1 << 16  # the clock is read between pieces
+_OVERLAP_BYTES = 4096
+_EXCERPT_BYTES = 300
+_NOT_ENTERED = {".git", ".hg", ".svn", ".venv", "node_modules", "__pycache__"}
+
+Row = dict[str, Any]
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@attrs.define
+class Scan:
+    """One listing or search: its deadline, and what it could not look into."""
+
+    deadline: float
+    skipped: list[str] = attrs.Factory(list)
+
+    def entries(self, top: Place, wanted: Callable[[str], bool], deep: bool) -> Iterator[Row]:
+        for place, status in self._select(top, wanted, deep):
+            if stat.S_ISREG(status.st_mode):
+                yield {"path": place.path, "type": "file", "size": status.st_size}
+            else:
+                kinds = {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+                yield {"path": place.path, "type": kinds.get(stat.S_IFMT(status.st_mode), "other")}
+
+    def matches(
+        self, top: Place, wanted: Callable[[str], bool], search: Callable[..., Any]
+    ) -> Iterator[Row]:
+        if not stat.S_ISDIR(top.stat().st_mode):
+            yield from self._matching_lines(top, search)
+            return
+        for place, status in self._select(top, wanted, deep=True):
+            if stat.S_ISREG(status.st_mode):
+                try:
+                    yield from self._matching_lines(place, search)
+                except (OSError, ToolError):  # binary, unreadable or gone
+                    self.skipped.append(place.path)
+
+    def page(self, key: str, rows: Iterator[Row], *, offset: int, size: int) -> Row:
+        """The rows from `offset` that fit `size` characters, and a note on what is missing."""
+        taken: list[Row] = []
+        result: Row = {key: taken, "next_offset": None}
+        notes = []
+        try:
+            for index, row in enumerate(rows):
+                if index < offset:
+                    continue
+                if (size := size - json_size(row) - 2) < 0 and taken:
+                    result["next_offset"] = index
+                    break
+                taken.append(row)
+        except OutOfTime:
+            notes.append("Time ran out, so this is incomplete. Narrow the path or the glob.")
+        if self.skipped:
+            examples = ", ".join(path[-100:] for path in self.skipped[:5])
+            notes.append(f"Not looked into: {len(self.skipped)}, such as {examples}.")
+        return result | {"note": " ".join(notes)} if notes else result
+
+    def _check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+
+    def _select(
+        self, top: Place, wanted: Callable[[str], bool], deep: bool
+    ) -> Iterator[tuple[Place, os.stat_result]]:
+        if not stat.S_ISDIR((status := top.stat()).st_mode):
+            yield top, status
+            return
+        for place, status in self._walk(top, MAX_DEPTH if deep else 0):
+            # Models write globs both from the root and from the folder that they gave.
+            if wanted(place.path) or wanted(place.path.removeprefix(f"{top.path}/")):
+                yield place, status
+
+    def _walk(self, top: Place, depth: int) -> Iterator[tuple[Place, os.stat_result]]:
+        """Everything in a folder, in order of name. Links are not followed."""
+        folder = open_folder(top.name, top.folder)
+        try:
+            for name in sorted(os.listdir(folder)):
+                self._check_time()
+                place = Place(folder, name, f"{top.path}/{name}".removeprefix("./"))
+                try:
+                    status = place.stat()
+                    yield place, status
+                    if stat.S_ISDIR(status.st_mode) and depth:
+                        if name in _NOT_ENTERED or depth == 1:
+                            self.skipped.append(place.path)
+                        else:
+                            yield from self._walk(place, depth - 1)
+                except OSError:
+                    self.skipped.append(place.path)
+        finally:
+            os.close(folder)
+
+    def _matching_lines(self, place: Place, search: Callable[..., Any]) -> Iterator[Row]:
+        with place.open_file() as file:
+            line, reported, unfinished = 1, 0, b""
+            source = TextFile(file, detect(file, place.path))
+            for _, raw in source.pieces(_PIECE_BYTES):
+                self._check_time()
+                # A very long line comes in several pieces, and a match may span two.
+                text = unfinished + readable(raw).encode(errors="replace")
+                counted, position = 0, min(len(unfinished), 1)
+                unfinished = text[text.rfind(b"\n") + 1 :][-_OVERLAP_BYTES:]
+                if unfinished and file.tell() < source.size:
+                    text += "…".encode()  # so that `$` does not match where the piece ends
+                while position < len(text) and (match := search(text, position)):
+                    self._check_time()
+                    start = text.rfind(b"\n", 0, match.start()) + 1
+                    if start == len(text):
+                        break
+                    position = text.find(b"\n", match.start()) + 1 or len(text)
+                    line, counted = line + text.count(b"\n", counted, start), start
+                    if line > reported:
+                        reported = line
+                        excerpt = _excerpt(text[start:position], match.start() - start)
+                        yield {"path": place.path, "line": line, "text": excerpt}
+                line += text.count(b"\n", counted)
+
+
+def _excerpt(line: bytes, at: int) -> str:
+    line = line.removesuffix(b"\n")
+    start = max(0, min(at - _EXCERPT_BYTES // 3, len(line) - _EXCERPT_BYTES))
+    end = start + _EXCERPT_BYTES
+    text = line[start:end].decode(errors="ignore")
+    return ("…" if start else "") + text + ("…" if end < len(line) else "")

@@ -1,0 +1,160 @@
+"""The five tools. Their signatures and docstrings are what the model reads."""
+
+import os
+import time
+from typing import Annotated, Any
+
+from pydantic import Field
+
+import ciel
+from ciel_file._edit import edit
+from ciel_file._encoding import detect
+from ciel_file._images import read_image
+from ciel_file._patterns import MAX_PATTERN_LENGTH, compile_glob, compile_regex
+from ciel_file._search import Scan
+from ciel_file._settings import FileSettings
+from ciel_file._text import TextFile
+from ciel_file._workspace import locate
+from ciel_file._write import check_size, locked, replace_file
+
+toolset = ciel.Toolset(
+    "file", description="Read, search and change files in the workspace.", settings=FileSettings
+)
+
+Positive = Annotated[int, Field(ge=1)]
+Offset = Annotated[int, Field(ge=0)]
+Pattern = Annotated[str, Field(max_length=MAX_PATTERN_LENGTH)]
+
+
+@toolset.tool(read_only=True)
+def file_read(
+    path: str,
+    *,
+    offset: int = 0,
+    line: Positive = 1,
+    max_lines: Positive | None = None,
+    encoding: str | None = None,
+    settings: FileSettings,
+) -> dict[str, Any] | ciel.Media:
+    """Read a text file, a page at a time, or look at an image.
+
+    Args:
+        path: The file, relative to the workspace.
+        offset: The `next_offset` of the last page, to go on. -2000 reads the last 2000 bytes.
+        line: The line to start at, when there is no offset.
+        max_lines: Stop after this many lines.
+        encoding: Only if the text came out wrong; for example cp1250.
+    """
+    with locate(settings, path) as place, place.open_file() as file:
+        if image := read_image(file, place.path, settings.max_image_bytes):
+            return image
+        text = TextFile(file, detect(file, place.path, encoding))
+        start = text.resolve(offset) if offset or line == 1 else text.offset_of_line(line)
+        content, next_offset = text.page(start, size=settings.page_size, max_lines=max_lines)
+        page = {
+            "path": place.path,
+            "content": content,
+            "size": text.size,
+            "next_offset": next_offset,
+        }
+    if text.encoding.guessed:
+        page["note"] = f"Not UTF-8; read as {text.encoding.name}. If wrong, give `encoding`."
+    return page
+
+
+@toolset.tool(read_only=True)
+def file_list(
+    path: str = ".",
+    *,
+    glob: Pattern | None = None,
+    recursive: bool = False,
+    offset: Offset = 0,
+    settings: FileSettings,
+) -> dict[str, Any]:
+    """List the files and folders in a folder.
+
+    Args:
+        path: The folder, relative to the workspace.
+        glob: Only what matches, such as `*.py` or `src/**/*.{js,ts}`.
+        recursive: Look in subfolders too. A glob with a slash always does.
+        offset: The `next_offset` of the last page, to go on.
+    """
+    scan = Scan(time.monotonic() + settings.search_timeout)
+    with locate(settings, path) as place:
+        entries = scan.entries(place, compile_glob(glob), recursive or "/" in (glob or ""))
+        return scan.page("entries", entries, offset=offset, size=settings.page_size)
+
+
+@toolset.tool(read_only=True)
+def file_search(
+    pattern: Pattern,
+    path: str = ".",
+    *,
+    glob: Pattern | None = None,
+    literal: bool = False,
+    ignore_case: bool = False,
+    offset: Offset = 0,
+    settings: FileSettings,
+) -> dict[str, Any]:
+    """Find the lines that match a regular expression, in a file or in all files of a folder.
+
+    Args:
+        pattern: A regular expression, without look-around or back-references.
+        path: The file or folder, relative to the workspace.
+        glob: Only in files that match, such as `*.py`.
+        literal: Take the pattern as plain text.
+        ignore_case: Match upper and lower case alike.
+        offset: The `next_offset` of the last page, to go on.
+    """
+    scan = Scan(time.monotonic() + settings.search_timeout)
+    search = compile_regex(pattern, literal=literal, ignore_case=ignore_case)
+    with locate(settings, path) as place:
+        matches = scan.matches(place, compile_glob(glob), search)
+        return scan.page("matches", matches, offset=offset, size=settings.page_size)
+
+
+@toolset.tool(idempotent=True)
+def file_write(path: str, content: str, *, settings: FileSettings) -> dict[str, Any]:
+    """Create a text file, or replace all of one. Missing folders are made.
+
+    Args:
+        path: The file, relative to the workspace.
+        content: The whole text. It is saved as UTF-8.
+    """
+    if path.endswith("/"):
+        raise ciel.ToolError(f"{path!r} names a folder. Give the path of a file in it.")
+    data = content.encode(errors="replace")
+    check_size(len(data), settings)
+    with locked(settings, path, make_folders=True) as place:
+        replace_file(place, data)
+        return {"path": place.path, "size": len(data)}
+
+
+@toolset.tool()
+def file_edit(
+    path: str,
+    old_text: Annotated[str, Field(min_length=1)],
+    new_text: str,
+    *,
+    replace_all: bool = False,
+    encoding: str | None = None,
+    settings: FileSettings,
+) -> dict[str, Any]:
+    """Replace a piece of text in a file, and leave the rest as it is.
+
+    Args:
+        path: The file, relative to the workspace.
+        old_text: The text to replace, exactly as in the file. It must occur once.
+        new_text: The text to put in its place.
+        replace_all: Replace it wherever it occurs.
+        encoding: Only if reading the file needed it.
+    """
+    with locked(settings, path) as place, place.open_file() as file:
+        before = os.fstat(file.fileno())
+        check_size(before.st_size, settings)
+        data = file.read(before.st_size)
+        saved_as = detect(file, place.path, encoding, sample_bytes=len(data))
+        data, count = edit(data, saved_as, old_text, new_text, every=replace_all, settings=settings)
+        check_size(len(data), settings)
+        replace_file(place, data, expected=before)
+        return {"path": place.path, "replacements": count}
