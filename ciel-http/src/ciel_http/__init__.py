@@ -1,1 +1,6 @@
-"""Ciel tools that fetch public web pages and APIs."""
+"""The toolset `http`: fetch public pages and call public APIs."""
+
+from ciel_http._settings import HttpSettings
+from ciel_http._tools import http_get, http_request, toolset
+
+__all__ = ["HttpSettings", "http_get", "http_request", "toolset"]

@@ -1,0 +1,101 @@
+"""What the model reads of a response."""
+
+import asyncio
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import httpx2
+
+from ciel import Media, ToolError
+from ciel_http._charset import decode
+from ciel_http._markdown import to_markdown
+from ciel_http._settings import HttpSettings
+
+# A body that only claims to be an image would make the model's vendor refuse the whole request.
+_IMAGE_STARTS = {
+    "image/png": b"\x89PNG",
+    "image/jpeg": b"\xff\xd8\xff",
+    "image/gif": b"GIF8",
+    "image/webp": b"RIFF",
+}
+_SHOWN_HEADERS = ("location", "link", "retry-after", "etag", "last-modified", "allow")
+_LOOKS_LIKE_HTML = re.compile(r"\s*<(!doctype html|html|head|body)\b", re.IGNORECASE)
+_MAX_JSON_DEPTH = 64
+_MIN_TOKEN_LENGTH = 8
+
+
+async def present(
+    response: httpx2.Response, body: bytes, settings: HttpSettings, *, cut: bool, offset: int
+) -> dict[str, Any]:
+    kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()[:100]
+    result: dict[str, Any] = {
+        "status": response.status_code,
+        "url": mask(str(response.url), settings),
+        "content_type": kind,
+    }
+    if shown := [name for name in _SHOWN_HEADERS if name in response.headers]:
+        result["headers"] = {name: mask(response.headers[name], settings)[:1000] for name in shown}
+    notes = [f"Only the first {len(body)} bytes were read (max_body_bytes)."] if cut else []
+
+    content: Any = None
+    next_offset = None
+    if kind in _IMAGE_STARTS and body.startswith(_IMAGE_STARTS[kind]):
+        content = None if cut else Media(body, kind)
+    elif (text := await asyncio.to_thread(decode, body, response.charset_encoding)) is None:
+        notes.append(f"The body is {len(body)} bytes of binary data, which cannot be shown.")
+    else:
+        if kind in ("text/html", "application/xhtml+xml") or (
+            not kind and _LOOKS_LIKE_HTML.match(text)
+        ):
+            markdown = await to_markdown(mask(text, settings), str(response.url))
+            if markdown is None:
+                notes.append("The page could not be converted to Markdown; this is its HTML.")
+            text = text if markdown is None else markdown
+        is_json = kind.endswith(("/json", "+json"))
+        content, next_offset = await asyncio.to_thread(_page, text, is_json, offset, settings)
+    result |= {"body": content, "next_offset": next_offset}
+    return result | {"note": " ".join(notes)} if notes else result
+
+
+def mask(text: str, settings: HttpSettings) -> str:
+    """Hide secret headers that a server sends back.
+
+    The core masks results too, but it could not know the half of a secret at the edge of a page,
+    or a token without its `Bearer`.
+    """
+    values = [v.get_secret_value() for group in settings.headers.values() for v in group.values()]
+    tokens = {part for value in values for part in (value, *value.split()[1:])}
+    for token in sorted(tokens, key=len, reverse=True):
+        if len(token) >= _MIN_TOKEN_LENGTH:
+            text = text.replace(token, "***")
+    return text
+
+
+def _page(text: str, is_json: bool, offset: int, settings: HttpSettings) -> tuple[Any, int | None]:
+    """JSON that fits a page, as a value; anything else as a piece of text and the next offset."""
+    size = settings.page_size
+    if is_json:
+        with suppress(ValueError, RecursionError):  # then it is shown as it came
+            text = mask(json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False), settings)
+            if len(text) <= size and not offset and _is_shallow(value := json.loads(text)):
+                return value, None
+    text = mask(text, settings)
+    if offset > len(text):
+        raise ToolError(f"Offset {offset} is past the end: the body has {len(text)} characters.")
+    page = text[offset : offset + size]
+    while len(json.dumps(page, ensure_ascii=False)) > size:
+        page = page[: len(page) * 9 // 10]
+    if offset + len(page) == len(text):
+        return page, None
+    page = page[: page.rfind("\n", len(page) // 2) + 1] or page
+    return page, offset + len(page)
+
+
+def _is_shallow(value: object, depth: int = _MAX_JSON_DEPTH) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return True
+    return depth > 0 and all(_is_shallow(item, depth - 1) for item in value)

@@ -1,0 +1,123 @@
+"""The two tools. httpx2 is imported by the first call, so offering them costs nothing."""
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+import ciel
+from ciel_http._settings import HEADER_NAME, HEADER_VALUE, MAX_TIMEOUT, HttpSettings
+
+toolset = ciel.Toolset(
+    "http", description="Fetch web pages and call HTTP APIs.", settings=HttpSettings
+)
+
+
+async def connect(settings: HttpSettings) -> AsyncIterator[Any]:
+    """Each tenant gets a connection pool of its own."""
+    from ciel_http._network import GuardedTransport
+
+    async with GuardedTransport(settings) as transport:
+        yield transport
+
+
+Transport = Annotated[Any, ciel.Resource(connect)]
+Url = Annotated[str, Field(max_length=8192)]
+Method = Annotated[
+    Literal["POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "GET"],
+    BeforeValidator(lambda method: method.upper() if isinstance(method, str) else method),
+]
+_TOOL_TIMEOUT = MAX_TIMEOUT + 5  # the deadline in the settings comes first
+
+
+@toolset.tool(read_only=True, timeout=_TOOL_TIMEOUT)
+async def http_get(
+    url: Url,
+    *,
+    offset: Annotated[int, Field(ge=0)] = 0,
+    transport: Transport,
+    settings: HttpSettings,
+) -> dict[str, Any]:
+    """Fetch a URL. A web page comes back as Markdown, JSON as JSON, and a long body in pages.
+
+    Args:
+        url: An http or https address.
+        offset: The `next_offset` of the last page, to go on.
+    """
+    return await _call(transport, settings, "GET", url, {}, None, offset)
+
+
+@toolset.tool(approval=True, timeout=_TOOL_TIMEOUT)
+async def http_request(
+    method: Method,
+    url: Url,
+    *,
+    headers: dict[str, str] | None = None,
+    body: str | dict[str, Any] | list[Any] | None = None,
+    offset: Annotated[int, Field(ge=0)] = 0,
+    transport: Transport,
+    settings: HttpSettings,
+) -> dict[str, Any]:
+    """Send an HTTP request with any method, headers or body.
+
+    Args:
+        method: The HTTP method.
+        url: An http or https address.
+        headers: Headers to add. Credentials are added for you.
+        body: An object or a list is sent as JSON, and text as it is.
+        offset: The `next_offset` of the last page. The request is sent again to get the next.
+    """
+    headers = {name.lower(): value for name, value in (headers or {}).items()}
+    for name, value in headers.items():
+        if not (re.fullmatch(HEADER_NAME, name) and re.fullmatch(HEADER_VALUE, value)):
+            raise ciel.ToolError(f"The header {name!r} must be a plain name and a line of ASCII.")
+    content = None
+    if body is not None:
+        text = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
+        content = text.encode(errors="replace")
+        headers.setdefault("content-type", _content_type(text))
+    result = await _call(transport, settings, method, url, headers, content, offset)
+    if result["next_offset"] and method != "GET":
+        warning = f"Asking for the next page sends the {method} again."
+        result["note"] = f"{result.get('note', '')} {warning}".strip()
+    return result
+
+
+def _content_type(text: str) -> str:
+    """Models often give JSON as text, and leave its header out."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(json.loads(text), dict | list):
+            return "application/json"
+    return "text/plain; charset=utf-8"
+
+
+async def _call(
+    transport: Any,
+    settings: HttpSettings,
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    content: bytes | None,
+    offset: int,
+) -> dict[str, Any]:
+    from ciel_http._fetch import Exchange, parse_url
+    from ciel_http._present import mask, present
+
+    exchange = Exchange(parse_url(url))
+    try:
+        async with asyncio.timeout(settings.timeout):
+            response = await exchange.run(transport, settings, method, headers, content)
+            body = bytes(exchange.body)
+            return await present(response, body, settings, cut=exchange.cut, offset=offset)
+    except TimeoutError:
+        problem = f"No complete answer within {settings.timeout:g} s."
+    except ciel.ToolError as error:
+        problem = str(error)
+    if exchange.may_have_acted:
+        problem += f" The server may have carried out the {method}: check before repeating it."
+    status = f"Status {exchange.response.status_code} from" if exchange.response else "URL:"
+    raise ciel.ToolError(mask(f"{problem} {status} {exchange.url}", settings))
