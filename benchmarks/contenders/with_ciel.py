@@ -1,0 +1,30 @@
+from workload import ARGUMENTS_JSON, script
+
+import ciel
+from ciel.providers import ChatProvider
+from ciel.runtime import ChatChoice, ChatMessage, ChatResponse, ToolCall
+
+START = "import ciel; ciel.tool(place_order).as_tool.spec.parameters"
+
+
+def to_tool(function):
+    return ciel.tool(function)
+
+
+def caller(function):
+    toolbox = ciel.Toolbox(tools=[to_tool(function)])
+    return lambda: toolbox.acall("place_order", ARGUMENTS_JSON, tenant_id="acme")
+
+
+def runner(functions, calls):
+    ids = script(calls)
+
+    class Scripted(ChatProvider):
+        async def complete(self, request):
+            if id := next(ids):
+                call = ToolCall(id, "place_order", ARGUMENTS_JSON)
+                return ChatResponse(ChatChoice(ChatMessage("assistant", "", [call])))
+            return ChatResponse(ChatChoice(ChatMessage("assistant", "Done.")))
+
+    agent = ciel.Agent(provider=Scripted(), tools=list(map(to_tool, functions)))
+    return lambda prompt: agent.arun(prompt, tenant_id="acme", max_turns=calls + 1)
