@@ -2,6 +2,8 @@ import codecs
 import gzip
 import itertools
 import json
+import os
+import sys
 import time
 import tracemalloc
 
@@ -26,6 +28,25 @@ def test_html_comes_back_as_markdown_with_status_and_final_url(web, site):
     for part in ("# Logroño", f"[the **map**]({site.url}/docs/b?x=1)", "- one\n- two", "| 1 | 2 |"):
         assert part in page["body"]
     assert not any(noise in page["body"] for noise in ("track", "color", "base64"))
+
+
+def test_a_page_without_a_heading_shows_its_title(web, site):
+    url = site.add("/", b"<html><title>Q &amp;\n A</title><p>text", content_type=None)
+    assert web.ok("http_get", url=url)["body"] == "# Q & A\n\ntext"
+
+
+def test_a_conversion_is_stopped_at_the_deadline(configure, site, tmp_path, monkeypatch):
+    stalled = tmp_path / "converter"
+    stalled.write_text(f"#!/bin/sh\necho $$ >'{tmp_path}/pid'\nexec sleep 900\n")
+    stalled.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(stalled))
+    url = site.add("/", b"<p>text" * 50_000, "text/html")
+    timeout = 0.3
+    while not (tmp_path / "pid").exists():  # a busy machine may not get that far at first
+        assert "No complete answer" in configure(timeout=timeout).refusal("http_get", url=url)
+        timeout *= 2
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
 def test_a_page_that_cannot_be_converted_comes_back_as_html(web, site):

@@ -24,6 +24,8 @@ _RESERVED_HEADER = re.compile(
 class Exchange:
     """Filled in as it goes, so that a failure can still tell how far it came."""
 
+    transport: httpx2.AsyncBaseTransport
+    settings: HttpSettings
     url: httpx2.URL
     response: httpx2.Response | None = None
     body: bytearray = attrs.Factory(bytearray)
@@ -31,35 +33,26 @@ class Exchange:
     may_have_acted: bool = False
 
     async def run(
-        self,
-        transport: httpx2.AsyncBaseTransport,
-        settings: HttpSettings,
-        method: str,
-        headers: Mapping[str, str],
-        content: bytes | None,
+        self, method: str, headers: Mapping[str, str], content: bytes | None
     ) -> httpx2.Response:
         try:
-            response = await self._follow(transport, settings, method, headers, content)
+            response = await self._follow(method, headers, content)
             async with aclosing(response):
-                await self._read(response, settings.max_body_bytes)
+                await self._read(response, self.settings.max_body_bytes)
         except FAILURES as error:
             raise ToolError(f"The request failed: {str(error) or type(error).__name__}.") from error
         return response
 
     async def _follow(
-        self,
-        transport: httpx2.AsyncBaseTransport,
-        settings: HttpSettings,
-        method: str,
-        headers: Mapping[str, str],
-        content: bytes | None,
+        self, method: str, headers: Mapping[str, str], content: bytes | None
     ) -> httpx2.Response:
         if reserved := next(filter(_RESERVED_HEADER.fullmatch, headers), None):
             raise ToolError(f"The header {reserved} is set by the tool. Leave it out.")
         origin = origin_of(str(self.url))
         sent = httpx2.Headers(_DEFAULT_HEADERS)
         sent.update({name: value.strip() for name, value in headers.items()})
-        sent.update({n: v.get_secret_value() for n, v in settings.headers.get(origin, {}).items()})
+        for name, secret in self.settings.headers.get(origin, {}).items():
+            sent[name] = secret.get_secret_value()
         cookies = httpx2.Cookies()  # some sites set one and redirect to check it
 
         for _ in range(MAX_REDIRECTS + 1):
@@ -72,7 +65,7 @@ class Exchange:
                 extensions={"trace": self._trace},
             )
             self.response = None
-            self.response = response = await transport.handle_async_request(request)
+            self.response = response = await self.transport.handle_async_request(request)
             if not response.has_redirect_location:
                 return response
             async with aclosing(response):

@@ -5,9 +5,11 @@ A process, unlike a thread, can be given a memory limit and stopped at the deadl
 also that process's script, so it imports nothing of Ciel.
 """
 
-import subprocess
+import re
 import sys
 from contextlib import suppress
+from html import unescape
+from subprocess import DEVNULL, PIPE
 
 _MEMORY_BYTES = 1 << 30
 _MAX_CHARACTERS = 20_000_000
@@ -15,17 +17,22 @@ _MAX_CHARACTERS = 20_000_000
 
 async def to_markdown(html: str, url: str) -> str | None:
     """The page as Markdown with absolute links, or None if it cannot be converted in full."""
-    import anyio
+    import asyncio  # not at the top, which the child runs too
 
     try:
-        done = await anyio.run_process(  # kills the process when cancelled
-            [sys.executable, "-P", __file__],
-            input=f"{url}\n{html}".encode(errors="replace"),
-            stderr=subprocess.DEVNULL,
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", __file__, stdin=PIPE, stdout=PIPE, stderr=DEVNULL
         )
-    except (OSError, subprocess.CalledProcessError, anyio.BrokenResourceError):
+    except (OSError, NotImplementedError):
         return None
-    return done.stdout.decode()
+    try:
+        markdown, _ = await process.communicate(f"{url}\n{html}".encode(errors="replace"))
+    except BaseException:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.communicate()  # reaps it, and drains the pipe
+        raise
+    return markdown.decode() if process.returncode == 0 else None
 
 
 def _convert() -> None:
@@ -48,6 +55,9 @@ def _convert() -> None:
     )
     result = convert(html, options)
     markdown = (result.content or "").strip()
+    title = re.search(r"<title[^<>]*>([^<]+)</title", html[:100_000], re.IGNORECASE)
+    if title and not markdown.startswith("# "):
+        markdown = f"# {' '.join(unescape(title[1]).split())}\n\n{markdown}".strip()
     if len(markdown) > _MAX_CHARACTERS or any("depth" in w.message for w in result.warnings):
         sys.exit(1)
     sys.stdout.buffer.write(markdown.encode())

@@ -107,10 +107,10 @@ async def _call(
     from ciel_http._fetch import Exchange, parse_url
     from ciel_http._present import mask, present
 
-    exchange = Exchange(parse_url(url))
+    exchange = Exchange(transport, settings, parse_url(url))
     try:
         async with asyncio.timeout(settings.timeout):
-            response = await exchange.run(transport, settings, method, headers, content)
+            response = await exchange.run(method, headers, content)
             body = bytes(exchange.body)
             return await present(response, body, settings, cut=exchange.cut, offset=offset)
     except TimeoutError:
