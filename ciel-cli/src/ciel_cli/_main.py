@@ -14,10 +14,15 @@ from click.shell_completion import CompletionItem
 import ciel
 from ciel.runtime import Plugins, installed
 from ciel_cli import _exits
+from ciel_cli._commands import agent, call, check, listing, scaffold, show
 from ciel_cli._output import note, one_line
 
 COMMANDS = "ciel.commands"
 
+_OWN = [
+    *(listing.toolsets, listing.tools, show.show, call.call, agent.run, agent.chat),
+    *(check.check, scaffold.init, scaffold.new, scaffold.completion),
+]
 _MISTAKES = (ciel.ConfigError, ciel.DefinitionError, ciel.TenantRequired, ciel.UnknownTenant)
 # Our own distributions are in no registry, so each is installed from its folder.
 _SIBLINGS = {
@@ -109,7 +114,7 @@ class _LogHandler(logging.Handler):
         note(text, dim=True)
 
 
-@click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Program, commands=_OWN, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("-v", "--verbose", is_flag=True, help="Show the tracebacks of tools and errors.")
 @click.version_option(package_name="ciel-cli", message="ciel %(version)s")
 @click.pass_context

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Any
 
 import attrs
@@ -9,6 +10,7 @@ import attrs
 import ciel
 from ciel_cli import _exits
 from ciel_cli._output import as_json, columns, note, one_line, print_json, print_text
+from ciel_cli._setup import options_given
 
 _ENDINGS = {
     "max_turns": "Stopped: the model was still calling tools at the limit of turns.",
@@ -52,7 +54,8 @@ def show_ending(response: ciel.AgentResponse) -> None:
         note(f"Run {response.run_id} is waiting{' for approval of:' if response.pending else '.'}")
         for call in response.pending:
             note(f"  {call.id}  {call.tool} {as_json(dict(call.arguments))}")
-        note(f"Decide with `ciel approvals`, then: ciel resume {response.run_id}")
+        again = shlex.join(["ciel", "resume", response.run_id, *options_given()])
+        note(f"Decide with `ciel approvals`, then: {again}")
     elif response.status in _ENDINGS:
         note(_ENDINGS[response.status], fg="yellow")
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class Setup:
                 tools=files.tools,
                 toolsets=[*files.toolsets, *(name for name in self.toolsets if name not in own)],
                 config=self.config,
-                plugins=[*files.plugins, *plugins],
+                plugins=[*plugins, *files.plugins],
                 approver=approver,
             )
         _close_with_command(toolbox.close)
@@ -106,6 +106,15 @@ def pass_setup(
         return with_setup
 
     return decorate
+
+
+def options_given() -> Iterator[str]:
+    """The usual options of the running command, as words for a command that goes on from it."""
+    context = click.get_current_context(silent=True)
+    for option in context.command.params if context else ():
+        given = context.params.get(option.name) if context and option.name in _OPTIONS else None
+        for value in given if isinstance(given, tuple) else filter(None, [given]):
+            yield from (option.opts[0], str(value))
 
 
 def complete_toolset(_: click.Context, __: click.Parameter, typed: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""What `ciel check` looks for. Each module yields findings."""

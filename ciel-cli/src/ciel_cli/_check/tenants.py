@@ -1,0 +1,142 @@
+"""Checking the config as each tenant would meet it. No tool runs and no model is asked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ciel
+from ciel.runtime import Plugins, Tool, run_sync
+from ciel.testing import ScriptedProvider
+from ciel_cli._check.finding import Finding
+from ciel_cli._setup import Setup
+
+_ANYONE_ELSE = "any-other-tenant"
+_NO_MODEL = "none"
+_FILE_WRITERS = ("file_write", "file_edit")
+
+
+class ConfigCheck:
+    """Gathers, on its way, the `tools` and the `sandboxes` that any tenant uses."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.tools: dict[Tool, None] = {}
+        self.sandboxes: set[str] = set()
+        self._setup = setup
+        self._models = _ModelSpy()
+
+    def findings(self) -> Iterator[Finding]:
+        try:
+            toolbox = self._setup.toolbox(plugins=[self._models])
+        except ciel.CielError as error:
+            yield from refused("config", error)
+            return
+        chosen = self._setup.tenant_id
+        everyone: tuple[str | None, ...] = toolbox.config.tenants or (None,)
+        for written in everyone if chosen is None else [chosen]:
+            subject = "config" if written is None else f"tenant {written}"
+            tenant_id = _ANYONE_ELSE if written == "*" else written
+            try:
+                yield from self._check(toolbox, tenant_id, subject)
+            except ciel.TenantRequired:
+                message = "The file declares no tenant, so no tenant's settings were checked."
+                yield Finding("warning", subject, message, "Name one with --tenant ID.")
+            except ciel.CielError as error:
+                yield from refused(subject, error)
+
+    def _check(
+        self, toolbox: ciel.Toolbox, tenant_id: str | None, subject: str
+    ) -> Iterator[Finding]:
+        tools = {tool.name: tool for tool in toolbox.tools(tenant_id=tenant_id)}
+        self.tools.update(dict.fromkeys(tools.values()))
+        owners = {t.toolset.name for t in tools.values() if t.toolset and t.toolset.settings}
+        settings: dict[str, Any] = {}
+        for name in sorted(owners):
+            try:
+                settings[name] = toolbox.settings(name, tenant_id=tenant_id)
+            except ciel.ConfigError as error:
+                yield from refused(subject, error)
+        if hasattr(settings.get("shell"), "sandbox"):
+            self.sandboxes.add(settings["shell"].sandbox)
+            yield from _check_shell(subject, tools, settings)
+        if settings.keys() == owners:
+            model = self._models.of(toolbox, tenant_id)
+            count = f"{len(tools)} tool{'' if len(tools) == 1 else 's'}"
+            yield Finding("ok", subject, f"{count}, model: {model}.")
+
+
+def refused(subject: str, error: ciel.CielError) -> Iterator[Finding]:
+    """Ciel's errors state a problem and then its mend, one pair a line."""
+    is_plugin = isinstance(error, ciel.PluginError)
+    for line in [str(error)] if is_plugin else str(error).splitlines():
+        problem, _, mend = line.rpartition(". ")
+        if is_plugin:
+            yield Finding("error", subject, line, "Repair, reinstall or uninstall that package.")
+        elif problem:
+            yield Finding("error", subject, f"{problem}.", mend)
+        else:
+            yield Finding("error", subject, line, "Correct it there.")
+
+
+def _check_shell(
+    subject: str, tools: Mapping[str, Tool], settings: Mapping[str, Any]
+) -> Iterator[Finding]:
+    shell, file = settings["shell"], settings.get("file")
+    unconfined = shell.sandbox == "none"
+    if unconfined:
+        message = "Commands run without a sandbox, so they reach all that this process does."
+        yield Finding("warning", subject, message, 'Set sandbox = "auto" in [settings.shell].')
+    if not isinstance(file, ciel.WorkspaceSettings) or tools["shell"].approval is True:
+        return
+    guard = _guard_on_writing(tools, file)
+    if guard and (unconfined or _overlap(shell.root, file.root)):
+        yield Finding(
+            "warning",
+            subject,
+            f"Writing files {guard}, but `shell` can write {file.root} freely.",
+            'Put "shell" under deny or approval too, or sandbox it in a root of its own.',
+        )
+
+
+def _guard_on_writing(tools: Mapping[str, Tool], file: ciel.WorkspaceSettings) -> str | None:
+    toolsets = [tool.toolset.name for tool in tools.values() if tool.toolset]
+    # `builtins` offers file_read without the writers, which denies nothing.
+    never_offered = "builtins" in toolsets and toolsets.count("file") == 1
+    if not file.writable or not (never_offered or all(name in tools for name in _FILE_WRITERS)):
+        return "is denied"
+    if any(tools[name].approval for name in _FILE_WRITERS if name in tools):
+        return "needs approval"
+    return None
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    one, other = one.resolve(), other.resolve()
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
+class _ModelSpy:
+    """A plugin that learns which model an agent would pick, and answers in its place."""
+
+    def __init__(self) -> None:
+        self._asked: dict[str, Any] = {}
+
+    @ciel.hookimpl
+    def ciel_provider(
+        self, scheme: str, model: str | None, api_key: str | None, base_url: str | None
+    ) -> ScriptedProvider:
+        def reply(_: object) -> str:
+            self._asked = asked
+            return "Checked."
+
+        asked = {"scheme": scheme, "model": model, "api_key": api_key, "base_url": base_url}
+        return ScriptedProvider(reply)
+
+    def of(self, toolbox: ciel.Toolbox, tenant_id: str | None) -> str:
+        """The name of a tenant's model. Raises if a variable or its provider is missing."""
+        steps = ciel.Agent(toolbox=toolbox, model=None if toolbox.config.model else _NO_MODEL).steps
+        run_sync(steps.ask(run_sync(steps.start("Check.", tenant_id=tenant_id))))
+        scheme, model = self._asked["scheme"], self._asked["model"]
+        if scheme != _NO_MODEL and len(toolbox.plugins.ask("ciel_provider", **self._asked)) == 1:
+            Plugins([scheme], group="ciel.providers").ask("ciel_provider", **self._asked)
+        return f"{scheme}:{model}" if model else str(scheme)

@@ -1,0 +1,100 @@
+"""`ciel call`."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import click
+
+import ciel
+from ciel.events import CallProgress
+from ciel.runtime import ToolCall
+from ciel_cli import _exits
+from ciel_cli._commands.shared import (
+    complete_tool,
+    find_tool,
+    json_option,
+    session_option,
+    user_option,
+)
+from ciel_cli._input import read_stdin
+from ciel_cli._live import Live
+from ciel_cli._output import note, print_json, print_text
+from ciel_cli._setup import Setup, pass_setup
+
+_EXIT_CODES = {
+    None: _exits.OK,
+    "unknown_tool": _exits.MISTAKE,
+    "invalid_arguments": _exits.MISTAKE,
+    "approval_pending": _exits.WAITING,
+}
+
+
+@click.command()
+@click.argument("name", metavar="TOOL", shell_complete=complete_tool)
+@click.argument("words", metavar="[JSON | KEY=VALUE...]", nargs=-1)
+@pass_setup()
+@user_option
+@session_option
+@click.option("--idempotency-key", metavar="KEY", help="Marks a repeat of an earlier call.")
+@json_option
+def call(setup: Setup, name: str, words: tuple[str, ...], as_json: bool, **context: Any) -> None:
+    """Call a tool, through every guard that a model's call meets.
+
+    A value is text, or JSON where the parameter takes no text. `-` reads the JSON from stdin.
+
+    \b
+      ciel call forecast city=Lima days=3
+      ciel call forecast '{"city": "Lima", "days": 3}'
+    """
+    arguments = _arguments(words)
+    live = Live()
+    toolbox = setup.toolbox(approver=live.approver)
+    if not as_json:
+        find_tool(toolbox.tools(tenant_id=setup.tenant_id), name)
+
+    def on_progress(done: float, total: float | None, message: str | None) -> None:
+        live.tell(CallProgress(ToolCall("", name), done, total, message))
+
+    result = live.follow(
+        toolbox.acall(
+            name, arguments, tenant_id=setup.tenant_id, on_progress=on_progress, **context
+        )
+    )
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        _print(result)
+    raise click.exceptions.Exit(_EXIT_CODES.get(result.error_kind, _exits.FAILED))
+
+
+def _arguments(words: tuple[str, ...]) -> str | dict[str, str]:
+    """The core decodes both forms against the tool's schema, as it does for a model."""
+    if words == ("-",):
+        return read_stdin()
+    if len(words) == 1 and re.match(r"\s*[{\[]", words[0]):
+        return words[0]
+    pairs: dict[str, str] = {}
+    for word in words:
+        key, has_value, value = word.partition("=")
+        if not (key and has_value) or key.startswith("{"):
+            raise click.UsageError(
+                f"{word!r:.100} is not KEY=VALUE. Put quotes around JSON and around a value "
+                "with spaces: city='New York'."
+            )
+        if key in pairs:
+            raise click.UsageError(f"""{key!r} is given twice. Write a list as '["a", "b"]'.""")
+        pairs[key] = value
+    return pairs
+
+
+def _print(result: ciel.ToolResult) -> None:
+    if result.error_kind == "approval_pending":
+        note(f"{result.error} Its id is {result.metadata.get('approval_id')}.", fg="yellow")
+    elif result.error is not None:
+        note(result.text, fg="red")
+    else:
+        print_text(result.text.removesuffix("\n"))
+    if result.media:
+        note(f"With --json, the result includes {', '.join(map(str, result.media))}.", dim=True)
