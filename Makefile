@@ -12,6 +12,7 @@ test: .tools/.ready
 	.tools/bin/tox run $(TOX)
 
 bench: .tools/bench/.ready
+	$(UV) pip install --quiet --compile-bytecode --python .tools/bench --reinstall-package ciel-core ./ciel-core
 	.tools/bench/bin/python benchmarks/frameworks.py
 
 clean:
@@ -27,7 +28,7 @@ clean:
 	$(UV) pip install --quiet --python $(@D) -e ciel-core -e 'ciel-models[openai,anthropic,gemini,local]'
 	@touch $@
 
-.tools/bench/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml) pyproject.toml
+.tools/bench/.ready: .tools/.ready pyproject.toml
 	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
-	$(UV) pip install --quiet --compile-bytecode --python $(@D) -e ciel-core --group bench
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) --group bench
 	@touch $@

@@ -88,6 +88,7 @@ def test_raw_line_breaks_and_lone_surrogates():
         ({"ids": [1, "x"]}, ["ids.1", '"x"']),
         ({"ids": "[1,2"}, ["ids"]),
         ('{"blob": NaN}', ["finite"]),
+        ('{"blob": 1e999}', ["finite"]),
         ('{"page": 1}{"page": 2}', ["one whole JSON object"]),
         ("[1]", ["one JSON object"]),
         ({"note": "x" * 2_000_001}, ["2,000,000"]),

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ciel._tools.call import Call, Decision
 from ciel._tools.decorator import ToolFunction, tool
 from ciel._tools.injection import Resource
 from ciel._tools.settings import Settings, WorkspaceSettings
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from ciel._agent.agent import Agent
     from ciel._agent.response import AgentResponse
     from ciel._toolbox import Toolbox
+    from ciel._tools.call import Call, Decision
     from ciel._values.result import ToolResult
 
 __all__ = [
@@ -58,6 +58,8 @@ __all__ = [
 _LAZY = {
     "Agent": "ciel._agent.agent",
     "AgentResponse": "ciel._agent.response",
+    "Call": "ciel._tools.call",
+    "Decision": "ciel._tools.call",
     "ToolResult": "ciel._values.result",
     "Toolbox": "ciel._toolbox",
 }

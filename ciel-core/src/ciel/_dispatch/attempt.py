@@ -35,16 +35,17 @@ class Attempt:
         self._is_entered = False
         self._value: Any = None
         self._error: BaseException | None = None
-        loop = asyncio.get_running_loop()
-        self._wake: asyncio.Future[None] = loop.create_future()
-        self._task = tasks.start(self._guard(), loop)
+        self._wake: asyncio.Future[None] | None = None
+        self._task = tasks.start(self._guard(), asyncio.get_running_loop())
 
     async def outcome(self) -> Any:
         """What the tool returned, or a failed `ToolResult`."""
-        if not self._wake.done():
-            timer = self._wake.get_loop().call_later(
-                self._tool.timeout, threads.resolve, self._wake
-            )
+        if self._tool._binding.is_async and not self._task.done():
+            await asyncio.sleep(0)  # A tool that ends in its first step needs no timer.
+        if not self._task.done():
+            loop = self._task.get_loop()
+            self._wake = loop.create_future()
+            timer = loop.call_later(self._tool.timeout, threads.resolve, self._wake)
             try:
                 await self._wake
             finally:
@@ -112,7 +113,8 @@ class Attempt:
             raise
         except BaseException as error:  # SystemExit too: nothing a tool does ends the run.
             self._error = error
-        threads.resolve(self._wake)
+        if self._wake:
+            threads.resolve(self._wake)
 
     async def _inject(self, leases: contextlib.AsyncExitStack) -> dict[str, Any]:
         tool, context = self._tool, self._call.context

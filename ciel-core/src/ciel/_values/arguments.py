@@ -17,6 +17,7 @@ MAX_CHARACTERS = 2_000_000
 MAX_DEPTH = 64
 _LARGEST_NUMBER = sys.float_info.max
 _MAX_PYTHON_LITERAL = 100_000  # Python's own parser is slow and memory-hungry on more.
+_has_huge_number = re.compile(r"[0-9](?:[eE]\+?[0-9]{3}|[0-9]{100})").search
 
 _TOO_LARGE = f"The arguments are over the limit of {MAX_CHARACTERS:,} characters. Send less."
 _TOO_DEEP = f"The arguments are nested over the limit of {MAX_DEPTH} levels. Flatten them."
@@ -28,6 +29,12 @@ class InvalidArguments(ValueError):
 
 def read_arguments(sent: Any) -> dict[str, Any]:
     """A fresh dict from a mapping, text, or nothing. Text that was cut off is never completed."""
+    if type(sent) is str and _is_harmless(sent):
+        try:
+            if type(parsed := from_json(sent, allow_inf_nan=False)) is dict:
+                return parsed
+        except (ValueError, TypeError):
+            pass
     for _ in range(2):  # Some models encode the object twice.
         if isinstance(sent, bytes):
             sent = sent.decode(errors="replace")
@@ -41,6 +48,12 @@ def read_arguments(sent: Any) -> dict[str, Any]:
         )
     arguments: dict[str, Any] = CheckedCopy().of(sent)
     return arguments
+
+
+def _is_harmless(text: str) -> bool:
+    """Whether JSON text is sure to be within every limit, so that nobody need walk through it."""
+    is_shallow = len(text) <= 10_000 and text.count("{") + text.count("[") <= MAX_DEPTH
+    return is_shallow and not _has_huge_number(text)
 
 
 def decode(text: str) -> Any:
