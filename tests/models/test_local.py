@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import datetime
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -75,6 +76,12 @@ def test_a_question_that_needs_no_tool_gets_a_plain_answer(agent, question, word
     assert not response.tool_results
     assert word in response.text
     assert "Jupiter" not in str(response.messages)
+
+
+def test_a_tool_can_be_forced(agent):
+    with ciel.Agent(model="local", tools=[weather], options={"tool_choice": "weather"}) as forced:
+        response = forced.run("What is the capital of France?", tenant_id="acme")
+    assert (response.tool_results[0].name, response.status) == ("weather", "done")
 
 
 def test_threads_and_loops_share_it(agent):
@@ -155,14 +162,20 @@ def test_the_port_is_locked():
         httpx2.get(server.url, trust_env=False)
 
 
+def test_a_gguf_file_uses_its_own_template_for_tools():
+    options = {"temperature": 0}
+    with ciel.Agent(model=f"local:{model_file()}", tools=[weather], options=options) as agent:
+        response = agent.run("What is the weather in Oslo and in Quito?", tenant_id="acme")
+    assert [result.output["city"] for result in response.tool_results] == ["Oslo", "Quito"]
+
+
 def test_a_gguf_file_whose_template_drops_tools(tmp_path):
     template = (
         "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}"
         "<|end_of_text|>\n{% endfor %}<|start_of_role|>assistant<|end_of_role|>"
     )
-    path = tmp_path / "my modèl.gguf"
-    rewrite = sys.executable, "-m", "gguf.scripts.gguf_new_metadata"
-    run(*rewrite, model_file(), path, "--chat-template", template)
+    path = shutil.copy(model_file(), tmp_path / "my modèl.gguf")
+    replace_template(path, template)
     with ciel.Agent(model=f"local:{path}", tools=[weather], options={"temperature": 0}) as agent:
         response = agent.run("What is the weather in Lima?", tenant_id="acme")
     path.unlink()
@@ -170,9 +183,18 @@ def test_a_gguf_file_whose_template_drops_tools(tmp_path):
     assert "19" in response.text
 
 
+def replace_template(path, template):
+    """Overwrite it in place, padded with a comment to the same length."""
+    with path.open("r+b") as file:
+        key = b"tokenizer.chat_template"
+        file.seek(file.read(2**24).index(key) + len(key) + 4)
+        length = int.from_bytes(file.read(8), "little")
+        file.write(f"{template}{{#".ljust(length - 2).encode() + b"#}")
+
+
 def program(body):
     start = "import ciel, os; agent = ciel.Agent(model='local', options={'max_tokens': 2})\n"
-    return sys.executable, "-X", "dev", "-c", start + body
+    return sys.executable, "-W", "default", "-c", start + body
 
 
 def test_once_cached_it_is_offline_and_silent(tmp_path):

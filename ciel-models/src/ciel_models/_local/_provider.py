@@ -9,11 +9,11 @@ from contextlib import aclosing
 import attrs
 
 from ciel.providers import ChatProvider, ContextTooLongError
-from ciel.runtime import ChatMessage, ChatRequest, ChatResponse, ToolSpec
+from ciel.runtime import ChatMessage, ChatRequest, ChatResponse
 from ciel_models import OpenAICompatibleProvider
 from ciel_models._local._server import Server
 from ciel_models._local._sharing import shared_model
-from ciel_models._local._techniques import Reply, Technique, coached, native, prompted
+from ciel_models._local._techniques import Reply, Technique, coached, forced_tools, native, prompted
 
 # A small model can ramble until its context is full, and hold up every request behind it.
 _DEFAULT_MODEL_OPTIONS = {"max_tokens": 1024, "temperature": 0}
@@ -43,9 +43,9 @@ class LocalProvider(ChatProvider):
             options={**defaults, **request.options},
         )
         chat = self._chats.setdefault(server, connect(server.url, server.api_key))
-        ask = self._technique(server)
+        ask = self._technique(server, request)
         try:
-            async with aclosing(ask(chat, _with_forced_tool_alone(request))) as pieces:
+            async with aclosing(ask(chat, request)) as pieces:
                 async for piece in pieces:
                     yield piece
         except ContextTooLongError as error:
@@ -61,7 +61,9 @@ class LocalProvider(ChatProvider):
         finally:
             self._model.release(self)
 
-    def _technique(self, server: Server) -> Technique:
+    def _technique(self, server: Server, request: ChatRequest) -> Technique:
+        if forced_tools(request):  # under llama.cpp's own `required`, a model may talk on instead
+            return prompted
         if self._model.name is None:
             return coached
         return native if server.template_has_tools else prompted
@@ -81,19 +83,6 @@ def connect(url: str, api_key: str) -> ChatProvider:
         )
 
     return OpenAICompatibleProvider(client=client, default_model="local")
-
-
-def _with_forced_tool_alone(request: ChatRequest) -> ChatRequest:
-    """llama.cpp ignores a `tool_choice` that names a tool, but it knows `required`."""
-    choice = request.options.get("tool_choice")
-    if choice in (None, "auto", "none", "required") or not isinstance(choice, str):
-        return request
-    forced = tuple(tool for tool in request.tools if tool.name == ToolSpec(choice).wire_name)
-    if not forced or request.messages[-1].role == "tool":
-        return request
-    return attrs.evolve(
-        request, tools=forced, options={**request.options, "tool_choice": "required"}
-    )
 
 
 def _as_plain_text(message: ChatMessage) -> ChatMessage:

@@ -57,7 +57,7 @@ async def coached(chat: ChatProvider, request: ChatRequest) -> Reply:
     only when the model's first token says that it is not sure of a call.
     """
     spent = None
-    if _awaits_choice(request) and _is_free(request):
+    if _awaits_choice(request):
         handicap = {"logit_bias": {str(_CALL_TOKEN): -_SURE}, "max_tokens": 1, "temperature": 0}
         first = await chat.complete(attrs.evolve(request, options=handicap))
         spent = first.usage
@@ -90,13 +90,19 @@ async def prompted(chat: ChatProvider, request: ChatRequest) -> Reply:
             yield piece
 
 
+def forced_tools(request: ChatRequest) -> tuple[ToolSpec, ...]:
+    """The tools of which `tool_choice` demands one in this turn, if it does."""
+    choice = request.options.get("tool_choice")
+    if not isinstance(choice, str) or choice in ("", "auto") or not _awaits_choice(request):
+        return ()
+    if choice in ("required", "any"):
+        return request.tools
+    return tuple(tool for tool in request.tools if tool.name == ToolSpec(choice).wire_name)
+
+
 def _awaits_choice(request: ChatRequest) -> bool:
     asked = bool(request.messages) and request.messages[-1].role == "user"
     return asked and bool(request.tools) and request.options.get("tool_choice") != "none"
-
-
-def _is_free(request: ChatRequest) -> bool:
-    return request.options.get("tool_choice") in (None, "auto")
 
 
 def _split(messages: tuple[ChatMessage, ...]) -> tuple[tuple[ChatMessage, ...], ...]:
@@ -106,13 +112,15 @@ def _split(messages: tuple[ChatMessage, ...]) -> tuple[tuple[ChatMessage, ...], 
 
 
 def _choosing(request: ChatRequest) -> ChatRequest:
+    forced = forced_tools(request)
+    tools = forced or request.tools
     listing = "\n".join(
-        json.dumps(attrs.asdict(tool, recurse=False), ensure_ascii=False) for tool in request.tools
+        json.dumps(attrs.asdict(tool, recurse=False), ensure_ascii=False) for tool in tools
     )
     instructions, talk = _split(_without_calls(request.messages))
     system = "\n\n".join([*(m.content for m in instructions), _HOW_TO_CHOOSE.format(tools=listing)])
-    calls = [_call_schema(position, tool) for position, tool in enumerate(request.tools)]
-    schema = {"anyOf": [*calls, _exactly(tool=None)] if _is_free(request) else calls}
+    calls = [_call_schema(position, tool) for position, tool in enumerate(tools)]
+    schema = {"anyOf": calls if forced else [*calls, _exactly(tool=None)]}
     grammar = {"type": "json_schema", "json_schema": {"name": "choice", "schema": schema}}
     return ChatRequest(
         (ChatMessage("system", system), *_CHOICES, *talk),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import re
 import shutil
@@ -16,6 +18,7 @@ import platformdirs
 from ciel import ConfigError
 from ciel.providers import ProviderError
 
+_DISK_FAULTS = errno.ENOSPC, errno.EACCES, errno.EROFS
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[\w.+-]*/)*\w[\w.+-]*\.gguf)", re.ASCII | re.I)
 
 
@@ -118,14 +121,16 @@ def _cached(target: Path, build: Callable[[Path], Path]) -> Path:
 
 
 def _download(repository: str, name: str, folder: Path, revision: str | None = None) -> Path:
-    import huggingface_hub
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        return Path(
-            huggingface_hub.hf_hub_download(repository, name, revision=revision, local_dir=folder)
-        )
+        # With no connection this fails at once, where the download would retry for a long while.
+        with contextlib.suppress(HfHubHTTPError):
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, name, revision=revision))
+        return Path(hub.hf_hub_download(repository, name, revision=revision, local_dir=folder))
     except Exception as error:  # the hub's client lets its transports' own errors through
-        if isinstance(error, OSError) and error.errno and error.filename:
+        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
             raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ProviderError(
