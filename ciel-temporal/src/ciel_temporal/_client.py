@@ -1,0 +1,181 @@
+"""Starting runs, and coming back to them."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypedDict, Unpack
+
+from temporalio.client import WorkflowHandle
+from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
+
+import ciel
+from ciel.runtime import ChatMessage, RunState, run_sync
+from ciel_temporal._ending import outcome, watch
+from ciel_temporal._runs import StoredRuns, has_ended, with_failure
+from ciel_temporal._server import REQUEST_LIMIT, Connection, Server, asking, unless_gone
+from ciel_temporal._settings import Settings
+from ciel_temporal._workflow import Job, Run
+
+Prompt = str | Sequence[str | ciel.Media]
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
+
+
+class RunOptions(TypedDict, total=False):
+    tenant_id: str | None
+    session_id: str | None
+    user: str | None
+    metadata: Mapping[str, Any] | None
+    history: Iterable[ChatMessage | Mapping[str, Any]] | None
+    max_turns: int
+
+
+class Client:
+    """Hands an agent's runs to workers. It serves all tenants, threads and event loops at once.
+
+    To any tenant but its own, a run does not exist: every method raises `ciel.UnknownRun`.
+
+    Args:
+        agent: An agent like the workers', on the same ledger. Its model and tools are not called.
+        connection: A `temporalio.client.Client` of your own, such as one with certificates.
+    """
+
+    def __init__(self, agent: ciel.Agent, *, connection: Connection | None = None) -> None:
+        self._agent = agent
+        self._settings = Settings.of(agent)
+        self._runs = StoredRuns(agent)
+        self._server = Server(self._settings, connection)
+
+    def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> ciel.AgentResponse:
+        """Like `Agent.run`, but on the workers: `start`, then `result`."""
+        return run_sync(self.arun(prompt, **options))
+
+    async def arun(self, prompt: Prompt, **options: Unpack[RunOptions]) -> ciel.AgentResponse:
+        """The async twin of `run`."""
+        run_id = await self.astart(prompt, **options)
+        return await self.aresult(run_id, tenant_id=options.get("tenant_id"))
+
+    def start(self, prompt: Prompt, **options: Unpack[RunOptions]) -> str:
+        """Start a run, with the options of `Agent.run`, and return its id at once."""
+        return run_sync(self.astart(prompt, **options))
+
+    async def astart(self, prompt: Prompt, **options: Unpack[RunOptions]) -> str:
+        """The async twin of `start`."""
+        state = await self._agent.steps.start(prompt, **options)
+        connection = await self._server.connect()
+        await self._runs.add(state)
+        await self._launch(connection, state)
+        return state.info.run_id
+
+    def result(
+        self,
+        run_id: str,
+        *,
+        tenant_id: str | None = None,
+        timeout: float | None = None,
+        past_approvals: bool = False,
+    ) -> ciel.AgentResponse:
+        """Wait until the run ends or, unless `past_approvals`, until it needs a person.
+
+        Raises `RunFailed` or `RunCancelled` if it stopped short. After `timeout` seconds it
+        raises `TimeoutError`, and the run goes on.
+        """
+        return run_sync(
+            self.aresult(
+                run_id, tenant_id=tenant_id, timeout=timeout, past_approvals=past_approvals
+            )
+        )
+
+    async def aresult(
+        self,
+        run_id: str,
+        *,
+        tenant_id: str | None = None,
+        timeout: float | None = None,
+        past_approvals: bool = False,
+    ) -> ciel.AgentResponse:
+        """The async twin of `result`."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + (math.inf if timeout is None else timeout)
+        state = await self._runs.load(run_id, tenant_id)
+        if has_ended(state):
+            return state.to_response()
+        connection, pause = await self._server.connect(), _FIRST_PAUSE
+        closing = await watch(_handle(connection, run_id))
+        try:
+            while not closing.done():
+                if not past_approvals:
+                    state = await self._runs.load(run_id, tenant_id)
+                    if await self._runs.needs_person(state):
+                        return state.to_response()
+                if (left := deadline - clock()) <= 0:
+                    raise TimeoutError(
+                        f"The run {run_id} has not ended after {timeout:g} s, and goes on. "
+                        "If it does not move, see that a worker serves each of its queues."
+                    )
+                await asyncio.wait([closing], timeout=min(pause, left))
+                pause = min(pause * 1.5, _LONGEST_PAUSE)
+        finally:
+            closing.cancel()
+        return outcome(await self._runs.load(run_id, tenant_id), closing.result())
+
+    def cancel(self, run_id: str, *, tenant_id: str | None = None) -> None:
+        """Ask a run to stop, and deny its open approvals. `result` tells how it ended."""
+        run_sync(self.acancel(run_id, tenant_id=tenant_id))
+
+    async def acancel(self, run_id: str, *, tenant_id: str | None = None) -> None:
+        """The async twin of `cancel`."""
+        if has_ended(await self._runs.load(run_id, tenant_id)):
+            return
+        handle = _handle(await self._server.connect(), run_id)
+        with asking(f"cancel the run {run_id}"), unless_gone():
+            await handle.cancel(rpc_timeout=REQUEST_LIMIT)
+        # The workflow does this too, but only once a worker gets to it.
+        await self._runs.withdraw_approvals(run_id, tenant_id)
+
+    def resume(self, run_id: str, *, tenant_id: str | None = None) -> None:
+        """Hand a stored run to the workers: one that failed, was cancelled or began in process.
+
+        A run that is under way or has ended is left as it is.
+        """
+        run_sync(self.aresume(run_id, tenant_id=tenant_id))
+
+    async def aresume(self, run_id: str, *, tenant_id: str | None = None) -> None:
+        """The async twin of `resume`."""
+        state = await self._runs.load(run_id, tenant_id)
+        if not has_ended(state):
+            connection = await self._server.connect()
+            state = await self._runs.change(state, lambda now: with_failure(now, None))
+            await self._launch(connection, state)
+
+    async def _launch(self, connection: Connection, state: RunState) -> None:
+        settings, info = self._settings, state.info
+        job = Job(
+            info.run_id,
+            info.tenant_id,
+            settings.attempts,
+            settings.heartbeat_seconds,
+            settings.poll_seconds,
+        )
+        with asking(f"start the run {info.run_id}"):
+            await connection.start_workflow(
+                Run.run,
+                job,
+                id=_workflow_id(info.run_id),
+                task_queue=settings.task_queue,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                retry_policy=RetryPolicy(maximum_attempts=1),
+                task_timeout=timedelta(seconds=min(settings.heartbeat_seconds, 10)),
+                rpc_timeout=REQUEST_LIMIT,
+            )
+
+
+def _handle(connection: Connection, run_id: str) -> WorkflowHandle[Any, Any]:
+    return connection.get_workflow_handle(_workflow_id(run_id))
+
+
+def _workflow_id(run_id: str) -> str:
+    return f"ciel-{run_id}"

@@ -1,0 +1,69 @@
+"""How a workflow closed, and what that means to the client."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import attrs
+from temporalio import exceptions
+from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, WorkflowHandle
+
+import ciel
+from ciel.runtime import RunState
+from ciel_temporal._errors import RunCancelled, RunFailed
+from ciel_temporal._runs import failure_of, has_ended
+from ciel_temporal._server import REQUEST_LIMIT, asking, unless_gone
+
+# The error at the root of a workflow's failure. None if it completed, or if there is no workflow.
+Cause = BaseException | None
+
+
+async def watch(handle: WorkflowHandle[Any, Any]) -> asyncio.Task[Cause]:
+    """A task that ends with the workflow. It is done already if the workflow is not running."""
+    status = None
+    with asking(f"look up {handle.id}"), unless_gone():
+        status = (await handle.describe(rpc_timeout=REQUEST_LIMIT)).status
+    closing = asyncio.create_task(_cause(handle))
+    if status not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
+        await closing
+    return closing
+
+
+async def _cause(handle: WorkflowHandle[Any, Any]) -> Cause:
+    with asking(f"wait for {handle.id}"), unless_gone():
+        try:
+            await handle.result()
+        except WorkflowFailureError as failure:
+            cause = failure.cause
+            return cause.cause if isinstance(cause, exceptions.ActivityError) else cause
+    return None
+
+
+def outcome(state: RunState, cause: Cause) -> ciel.AgentResponse:
+    """The response of a run whose workflow is closed. If it stopped short, an error."""
+    if has_ended(state):
+        return state.to_response()
+    error: ciel.CielError
+    if isinstance(cause, exceptions.CancelledError | exceptions.TerminatedError):
+        error = RunCancelled(f"The run {state.info.run_id} was cancelled.")
+    else:
+        why = (failure_of(state) or _explain(cause)).rstrip(".")
+        error = RunFailed(
+            f"The run {state.info.run_id} failed. {why}. "
+            "Once that is mended, Client.resume() goes on from where it stopped."
+        )
+    error.run = attrs.evolve(state.to_response(), status="interrupted", pending=[])
+    raise error
+
+
+def _explain(cause: Cause) -> str:
+    """For a failure that no worker could write into the ledger."""
+    if cause is None:
+        return "Temporal has no workflow for it: it began elsewhere, or stopped long ago"
+    if isinstance(cause, exceptions.TimeoutError):
+        return "In its last attempt at a step, the worker died or stopped answering"
+    kind = getattr(cause, "type", None) or type(cause).__name__
+    if kind == "UnknownRun":
+        return "The worker's ledger does not hold it. Give clients and workers the same ledger"
+    return f"A step raised {kind}, and the worker's log says more"

@@ -1,0 +1,49 @@
+"""Which task queue each tool runs on."""
+
+from __future__ import annotations
+
+import ciel
+from ciel.runtime import Tool, installed, load_toolset
+from ciel_temporal._settings import Settings, suggestion
+
+
+class Routes:
+    """`[temporal.queues]`, applied to a toolbox.
+
+    A tool follows the toolset that defines it, or else one that offers it again. A misspelt
+    toolset is an error, since its tools would run on the very machines that it is kept from.
+    """
+
+    def __init__(self, toolbox: ciel.Toolbox, settings: Settings) -> None:
+        self._settings = settings
+        self._by_tool: dict[str, str] = {}
+        offers = _offers(toolbox) if settings.queues else {}
+        on_disk = {entry.name for entry in installed()} if settings.queues else set()
+        for name, queue in settings.queues.items():
+            if name in offers:
+                tools = offers[name]
+            elif name in on_disk:
+                tools = {tool.name for tool in load_toolset(name, config=toolbox.config).tools}
+            else:
+                problem = f"there is no such toolset.{suggestion(name, {*offers, *on_disk})}"
+                raise toolbox.config.error(problem, "temporal", "queues", name)
+            self._by_tool.update(dict.fromkeys(tools, queue))
+
+    def queue_of(self, tool: Tool | None) -> str:
+        main = self._settings.task_queue
+        if tool is None:
+            return main
+        own = tool.toolset and self._settings.queues.get(tool.toolset.name)
+        return own or self._by_tool.get(tool.name, main)
+
+
+def _offers(toolbox: ciel.Toolbox) -> dict[str, set[str]]:
+    """The names of the tools in each toolset that the host or a plugin gave."""
+    offers: dict[str, set[str]] = {}
+    for tenant_id in (None, *toolbox.config.tenants):
+        for schema in toolbox.registry.toolsets(tenant_id=tenant_id):
+            offers.setdefault(schema.name, set()).update(spec.name for spec in schema.tools)
+    for answer in toolbox.plugins.ask("ciel_toolsets"):
+        for toolset in [answer] if isinstance(answer, ciel.Toolset) else answer:
+            offers.setdefault(toolset.name, set()).update(tool.name for tool in toolset.tools)
+    return offers

@@ -1,0 +1,102 @@
+"""The process that does the steps of runs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Iterable
+from datetime import timedelta
+
+import temporalio.worker
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+
+import ciel
+from ciel_temporal._activities import Activities
+from ciel_temporal._server import REQUEST_LIMIT, Connection, Server, asking
+from ciel_temporal._settings import Settings, suggestion
+from ciel_temporal._workflow import Run
+
+_log = logging.getLogger("ciel.temporal")
+
+
+class Worker:
+    """Serves an agent's runs. Start as many as you like, on the same ledger.
+
+    Args:
+        agent: An agent with a ledger. Its config's `[temporal]` names the server and the queues.
+        queues: The task queues to serve; by default the main one. On any other, a worker only
+            runs the tools that `[temporal.queues]` sends there.
+        connection: A `temporalio.client.Client` of your own, such as one with certificates.
+    """
+
+    def __init__(
+        self,
+        agent: ciel.Agent,
+        *,
+        queues: Iterable[str] = (),
+        connection: Connection | None = None,
+    ) -> None:
+        self._settings = settings = Settings.of(agent)
+        self._activities = Activities(agent, settings)
+        self._server = Server(settings, connection)
+        named = [queues] if isinstance(queues, str) else list(dict.fromkeys(queues))
+        self._queues = named or [settings.task_queue]
+        known = {settings.task_queue, *settings.queues.values()}
+        for queue in self._queues:
+            if queue not in known:
+                raise ciel.ConfigError(
+                    f"[temporal] sends nothing to the queue {queue!r}.{suggestion(queue, known)}"
+                )
+
+    def run(self) -> None:
+        """Serve until Ctrl-C or SIGTERM. Steps under way get `shutdown_seconds` to finish."""
+
+        async def until_signal() -> None:
+            serving = asyncio.create_task(self.arun())
+            # Only the main thread gets signals, and on Windows no event loop does.
+            with contextlib.suppress(NotImplementedError, RuntimeError):
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    asyncio.get_running_loop().add_signal_handler(number, stop, serving)
+            with contextlib.suppress(asyncio.CancelledError):
+                await serving
+
+        def stop(serving: asyncio.Task[None]) -> None:
+            serving.cancel()
+            for number in (signal.SIGINT, signal.SIGTERM):  # A second one ends the process.
+                signal.signal(number, signal.SIG_DFL)
+
+        asyncio.run(until_signal())
+
+    async def arun(self) -> None:
+        """The async twin of `run`. It serves until its task is cancelled."""
+        connection = await self._server.connect()
+        with asking(f"open the namespace {connection.namespace!r}"):
+            await connection.workflow_service.describe_namespace(
+                DescribeNamespaceRequest(namespace=connection.namespace), timeout=REQUEST_LIMIT
+            )
+        workers = [self._for_queue(connection, queue) for queue in self._queues]
+        serving = [asyncio.create_task(worker.run()) for worker in workers]
+        _log.info("Serving %s.", ", ".join(self._queues))
+        try:
+            await asyncio.wait(serving, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            _log.info("Stopping, once the steps under way have finished.")
+            await asyncio.gather(*(worker.shutdown() for worker in workers))
+            await asyncio.gather(*serving)
+
+    def _for_queue(self, connection: Connection, queue: str) -> temporalio.worker.Worker:
+        settings, steps = self._settings, self._activities
+        is_main = queue == settings.task_queue
+        heartbeat = timedelta(seconds=settings.heartbeat_seconds)
+        return temporalio.worker.Worker(
+            connection,
+            task_queue=queue,
+            workflows=[Run] if is_main else [],
+            activities=[steps.call, *([steps.ask, steps.wait, steps.withdraw] if is_main else [])],
+            max_concurrent_activities=settings.concurrency,
+            max_heartbeat_throttle_interval=heartbeat / 5,
+            sticky_queue_schedule_to_start_timeout=min(heartbeat, timedelta(seconds=5)),
+            graceful_shutdown_timeout=timedelta(seconds=settings.shutdown_seconds),
+        )
