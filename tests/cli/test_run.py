@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+FORECAST = '["Looking.", tool_call("forecast", city="Lima")]'
+
+
+def test_the_answer_goes_to_stdout_and_the_calls_to_stderr(cli, tools, model):
+    result = cli("run", "Weather?", *tools, *model(f'{FORECAST}, "It is dry."'), "--tenant", "acme")
+    assert result.stdout == "Looking.\nIt is dry.\n"
+    started, progress, finished = result.stderr.splitlines()
+    assert started == '→ forecast {"city": "Lima"}'
+    assert progress == "… forecast: 1/1 asked the station"
+    assert finished.startswith("← forecast: ")
+    assert '"acme"' in finished
+
+
+def test_json_is_one_object_even_if_a_tool_prints(cli, tools, model):
+    run = cli("run", "Go", *tools, *model('tool_call("echo", text="hi"), "Done."'), "--json").data
+    assert (run["status"], run["text"]) == ("done", "Done.")
+    assert [result["data"] for result in run["tool_results"]] == ["hi"]
+
+
+def test_the_prompt_may_be_words_or_stdin(cli, model):
+    words = cli("run", "two", "words", "--instructions", "Be brief", *model("heard"))
+    assert words.stdout == "heard Be brief|two words\n"
+    assert cli("run", "-", *model("heard"), input="año".encode("utf-16")).stdout == "heard año\n"
+    assert "empty" in cli("run", " ", *model("heard"), code=2).stderr
+
+
+def test_a_run_that_stops_early_says_why_and_exits_with_1(cli, tools, model):
+    result = cli("run", "Go", *tools, *model(FORECAST), "--max-turns", "1", code=1)
+    assert "limit of turns" in result.stderr
+
+
+def test_a_failed_run_still_reports_the_calls_that_it_made(cli, tools, model):
+    script = f'{FORECAST}, AuthenticationError("The key is wrong.")'
+    result = cli("run", "Go", *tools, *model(script), "--json", code=1)
+    assert result.stderr.endswith("Error: The key is wrong.\n")
+    assert result.data["status"] == "interrupted"
+    assert result.data["tool_results"][0]["name"] == "forecast"
+
+
+@pytest.mark.parametrize(
+    ("words", "said"), [([], "--model local"), (["--model", "opnai:x"], "Did you mean 'openai'?")]
+)
+def test_a_missing_or_misspelt_model(cli, words, said):
+    assert said in cli("run", "Hi", *words, code=2).stderr
+
+
+def test_without_a_terminal_an_approval_is_denied(cli, tools, model):
+    result = cli("run", "Go", *tools, *model('tool_call("refund", order="7"), "No."'), input="y\n")
+    assert "refund (denied)" in result.stderr
+    assert not Path("refunded-7").exists()
+
+
+@pytest.mark.slow
+def test_with_the_ledger_an_approval_waits(cli, tools, model, write):
+    write("ciel.toml", 'plugins = ["ledger"]')
+    words = "run", "Go", *tools, *model('tool_call("refund", order="7")'), "--tenant", "acme"
+    run = cli(*words, "--json", code=3).data
+    assert [(p["tool"], p["arguments"]) for p in run["pending"]] == [("refund", {"order": "7"})]
+    shown = cli(*words, code=3).stderr
+    assert '  refund {"order": "7"}' in shown
+    assert "--tenant acme --tools tools.py --tools model.py --model scripted\n" in shown
+    assert "Its id is " in cli("call", "refund", "order=7", *tools, code=3).stderr
+    assert not Path("refunded-7").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_chat_remembers_until_it_is_cleared(cli, model, encoding):
+    typed = "one\r\n\ntwo\n/clear\nthree\n/exit\nfour\n".encode(encoding)
+    answers = cli("chat", *model('"1", heard, heard'), input=typed).stdout
+    assert answers.splitlines() == ["1", "heard one|1|two", "heard three"]
