@@ -1,0 +1,83 @@
+"""A server at an HTTP address."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx2
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from ciel_bridges._consume.channel import MAX_REPLY_BYTES, TOO_LARGE
+from ciel_bridges._consume.definition import Definition
+
+_CONNECT_SECONDS = 30
+_ADVICE = {
+    401: " Check the token in its headers.",
+    403: " Check the token in its headers.",
+    404: " Check its url, which usually ends in /mcp.",
+    405: ' Check its url. A server from before 2025 needs type = "sse".',
+}
+
+
+class Remote:
+    is_broken = False  # Only a request can tell.
+
+    def __init__(self, definition: Definition) -> None:
+        self.modes: tuple[str, ...] = ("legacy",) if definition.type == "sse" else ("auto",)
+        self._definition = definition
+        self._trouble = ""
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[Any]:
+        url = self._definition.url or ""
+        if self._definition.type == "sse":
+            async with sse_client(url, httpx_client_factory=self._client) as streams:
+                yield streams
+            return
+        async with (
+            self._client() as http,
+            streamable_http_client(
+                url,
+                http_client=http,
+                max_sse_event_size=MAX_REPLY_BYTES,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    def diagnosis(self) -> str:
+        return self._trouble
+
+    def _client(self, *_: Any, **__: Any) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            # Uncompressed, so that the limit counts what is held in memory.
+            headers={**self._definition.headers, "accept-encoding": "identity"},
+            timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),  # Each call has its own deadline.
+            event_hooks={"response": [self._watch]},
+        )
+
+    async def _watch(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST":
+            status = response.status_code
+            trouble = f"It answered HTTP {status}.{_ADVICE.get(status, '')}"
+            self._trouble = trouble if response.is_error else ""
+        if not response.headers.get("content-type", "").startswith("text/event-stream"):
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _Limited(response.stream)
+
+
+class _Limited(httpx2.AsyncByteStream):
+    def __init__(self, body: httpx2.AsyncByteStream) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._body:
+            size += len(chunk)
+            if size > MAX_REPLY_BYTES:
+                raise httpx2.ReadError(TOO_LARGE)
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._body.aclose()

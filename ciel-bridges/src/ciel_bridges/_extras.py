@@ -1,0 +1,24 @@
+"""Saying what to install when an extra is missing."""
+
+import importlib.util
+
+import ciel
+
+_PACKAGES = {
+    "mcp": "mcp",
+    "pydantic-ai": "pydantic_ai",
+    "openai-agents": "agents",
+    "langchain": "langchain",
+}
+
+
+class MissingExtra(ciel.PluginError, ImportError):
+    """A library that a bridge stands on is not installed."""
+
+
+def require(extra: str) -> None:
+    if importlib.util.find_spec(_PACKAGES[extra]) is None:
+        raise MissingExtra(
+            f"This needs the extra {extra!r} of ciel-bridges. In a checkout of Ciel, run: "
+            f"pip install ./ciel-core './ciel-bridges[{extra}]'"
+        )

@@ -1,0 +1,1 @@
+"""A toolbox as the native tools of other agent frameworks."""

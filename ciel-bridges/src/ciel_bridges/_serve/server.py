@@ -1,0 +1,95 @@
+"""MCP's two tool requests, answered by a toolbox. Both transports use this one server."""
+
+import asyncio
+import collections
+import contextlib
+import importlib.metadata
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+
+import ciel
+from ciel_bridges._serve import wire
+from ciel_bridges._serve.tokens import Caller
+
+MAX_MESSAGE_BYTES = 8 * 1024 * 1024
+_MOST_UNSENT_REPORTS = 100
+
+Request = ServerRequestContext[Any, Any]
+
+_log = logging.getLogger("ciel")
+
+
+def server_for(toolbox: ciel.Toolbox, name: str, who: Callable[[Request], Caller]) -> Server[Any]:
+    async def list_tools(request: Request, _: object) -> types.ListToolsResult:
+        with _host_errors_kept_private():
+            tools = await toolbox.atools(tenant_id=who(request).tenant_id)
+        return types.ListToolsResult(tools=[wire.listed(tool) for tool in tools])
+
+    async def call_tool(request: Request, call: types.CallToolRequestParams) -> Any:
+        caller = who(request)
+        progress = _Progress(request) if "progress_token" in (request.meta or ()) else None
+        with _host_errors_kept_private():
+            tools = await toolbox.atools(tenant_id=caller.tenant_id)
+            result = await toolbox.acall(
+                call.name,
+                call.arguments,
+                tenant_id=caller.tenant_id,
+                user=caller.user,
+                on_progress=progress.report if progress else None,
+            )
+        if progress:
+            await progress.flush()
+        return wire.answer(result, next((t for t in tools if t.name == result.name), None))
+
+    return Server(
+        name,
+        version=importlib.metadata.version("ciel-bridges"),
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        # Else the SDK lists every tool at each call, to look for arguments that headers mirror.
+        get_tool_input_schema=lambda _: None,
+    )
+
+
+@contextlib.contextmanager
+def _host_errors_kept_private() -> Iterator[None]:
+    """Such an error names the operator's files and variables, which are no client's business."""
+    try:
+        yield
+    except Exception as error:
+        reason = error if isinstance(error, ciel.CielError) else type(error).__name__
+        _log.error("An MCP request could not be served: %s", reason)
+        message = "The server is not set up for this caller. Its log says why."
+        raise MCPError(types.INTERNAL_ERROR, message) from None
+
+
+class _Progress:
+    """Sends a tool's reports in order. A slow client misses old ones, and holds up no tool."""
+
+    def __init__(self, request: Request) -> None:
+        self._session = request.session
+        self._unsent: collections.deque[tuple[float, float | None, str | None]]
+        self._unsent = collections.deque(maxlen=_MOST_UNSENT_REPORTS)
+        self._sender: asyncio.Task[None] | None = None
+        self._done = -math.inf
+
+    def report(self, done: float, total: float | None, message: str | None) -> None:
+        if self._done < done < math.inf:  # The protocol demands that progress rises.
+            self._done = done
+            self._unsent.append((done, total, message))
+            if self._sender is None or self._sender.done():
+                self._sender = asyncio.create_task(self._send())
+
+    async def flush(self) -> None:
+        if self._sender:
+            await self._sender
+
+    async def _send(self) -> None:
+        with contextlib.suppress(Exception):  # A lost report must not lose the result.
+            while self._unsent:
+                await self._session.report_progress(*self._unsent.popleft())

@@ -1,0 +1,112 @@
+"""Tools and results in MCP's terms."""
+
+import base64
+import hashlib
+import logging
+import weakref
+from typing import Any
+
+import jsonschema_rs
+from mcp import types
+
+import ciel
+from ciel.providers import map_schema
+from ciel.runtime import Tool
+from ciel_bridges._results import text_of
+
+Schema = dict[str, Any]
+
+_log = logging.getLogger("ciel")
+
+
+class _Output:
+    """A tool's output schema. MCP wants an object, so any other value goes under `result`."""
+
+    def __init__(self, schema: Schema) -> None:
+        schema = dict(schema)
+        shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+        if "$ref" in schema and shared:  # A recursive model is only a reference to itself.
+            schema = shared["$defs"].get(schema["$ref"].rpartition("/")[2], schema)
+        self._is_wrapped = schema.get("type") != "object"
+        if self._is_wrapped:
+            schema = {"type": "object", "properties": {"result": schema}, "required": ["result"]}
+        self.schema = schema | shared
+        self.fits = jsonschema_rs.validator_for(self.schema, retriever=_never_fetch).is_valid
+
+    def shaped(self, data: Any) -> Any:
+        return {"result": data} if self._is_wrapped else data
+
+
+def _never_fetch(uri: str) -> Any:
+    raise LookupError(uri)
+
+
+_outputs: weakref.WeakKeyDictionary[Tool, _Output | None] = weakref.WeakKeyDictionary()
+
+
+def _output_of(tool: Tool) -> _Output | None:
+    if tool not in _outputs:
+        schema = tool.output_schema
+        # Plain text is the content itself; as a structure too, it would be sent twice.
+        is_structured = schema not in (None, {"type": "string"}, {"type": "null"})
+        try:
+            _outputs[tool] = _Output(schema) if schema and is_structured else None
+        except ValueError:
+            _outputs[tool] = None
+    return _outputs[tool]
+
+
+def listed(tool: Tool) -> types.Tool:
+    output = _output_of(tool)
+    return types.Tool(
+        name=tool.spec.wire_name,
+        description=tool.spec.description,
+        input_schema=map_schema(tool.spec.parameters, _without_header_mirror),
+        output_schema=output.schema if output else None,
+        annotations=types.ToolAnnotations(
+            read_only_hint=tool.read_only, idempotent_hint=tool.idempotent or tool.read_only
+        ),
+    )
+
+
+def _without_header_mirror(schema: Schema) -> Schema:
+    """Arguments are read from the body alone, so no client is asked to copy them to headers."""
+    schema.pop("x-mcp-header", None)
+    return schema
+
+
+def answer(result: ciel.ToolResult, tool: Tool | None) -> types.CallToolResult:
+    """Only what is masked leaves: `text`, `data` and `media`."""
+    text, kind, structured = text_of(result), result.error_kind, None
+    if kind is None and tool and (output := _output_of(tool)):
+        structured = output.shaped(result.data)
+        if not output.fits(structured):  # A client would throw the whole result away.
+            _log.warning("The result of %r does not fit its return hint.", tool.name)
+            text = f"The tool ran, but its result does not fit its output schema:\n{text}"
+            kind, structured = "failed", None
+    elif kind is None and isinstance(result.data, dict) and not result.media:
+        structured = result.data
+
+    reply = types.CallToolResult(
+        content=[types.TextContent(text=text), *map(_block, result.media)],
+        is_error=kind is not None,
+    )
+    if structured is not None:
+        reply.structured_content = structured
+    if kind is not None:
+        reply.meta = {"ciel/error_kind": kind}
+        if approval_id := result.metadata.get("approval_id"):
+            reply.meta["ciel/approval_id"] = approval_id
+    return reply
+
+
+def _block(media: ciel.Media) -> types.ContentBlock:
+    data = base64.b64encode(media.data).decode()
+    if media.mime_type.startswith("image/"):
+        return types.ImageContent(data=data, mime_type=media.mime_type)
+    if media.mime_type.startswith("audio/"):
+        return types.AudioContent(data=data, mime_type=media.mime_type)
+    uri = f"urn:sha256:{hashlib.sha256(media.data).hexdigest()}"
+    return types.EmbeddedResource(
+        resource=types.BlobResourceContents(uri=uri, mime_type=media.mime_type, blob=data)
+    )

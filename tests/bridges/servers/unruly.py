@@ -1,0 +1,82 @@
+"""A stdio MCP server that misbehaves on request. It needs no SDK, so it starts at once."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+TOOLS = ["about", "reply", "big", "crash", "hang", "refuse", "spawn", "flood", "halve"]
+
+
+def note(text):
+    with open("journal", "a") as file:
+        print(text, file=file)
+
+
+def send(**message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+
+
+def text(value):
+    return {"content": [{"type": "text", "text": value}]}
+
+
+def page(cursor):
+    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS]
+    odd = {"name": "odd", "inputSchema": {"type": "object", "properties": {"a": {"$ref": "#/no"}}}}
+    return {"tools": [*tools[3:], odd]} if cursor else {"tools": tools[:3], "nextCursor": "2"}
+
+
+def call(id, name, arguments):
+    note(name)
+    if name == "about":
+        about = {
+            "pid": os.getpid(),
+            "args": sys.argv[1:],
+            "env": {**os.environ},
+            "cwd": os.getcwd(),
+        }
+        send(id=id, result={**text(json.dumps(about)), "structuredContent": about})
+    elif name == "reply":
+        send(id=id, result=arguments)
+    elif name == "big":
+        send(id=id, result=text("ñ" * arguments["size"]))
+    elif name == "halve":
+        send(id=id, result=text("cut \ud83d"))
+    elif name == "refuse":
+        send(id=id, error={"code": -32602, "message": "Not today"})
+    elif name == "spawn":
+        send(id=id, result=text(str(subprocess.Popen(["sleep", "600"]).pid)))
+    elif name == "flood":
+        while True:
+            os.write(1, b"x" * 1_000_000)
+    elif name == "crash":
+        print(f"\x1b[31mout of cheese\x1b[0m, key {os.environ.get('API_KEY')}", file=sys.stderr)
+        sys.exit(7)
+
+
+note("start")
+print("A banner that is no JSON.", flush=True)
+if "--stubborn" in sys.argv:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+for line in sys.stdin:
+    request = json.loads(line)
+    id, method, params = request.get("id"), request["method"], request.get("params", {})
+    if "--die" in sys.argv:
+        print("no database at this address", file=sys.stderr)
+        sys.exit(3)
+    elif "--mute" in sys.argv:
+        continue
+    elif method == "initialize":
+        about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "unruly", "version": "1"}}
+        send(id=id, result={"protocolVersion": "2025-06-18", **about})
+    elif method == "tools/list":
+        send(id=id, result=page(params.get("cursor")))
+    elif method == "tools/call":
+        call(id, params["name"], params["arguments"])
+    elif method == "notifications/cancelled":
+        note("cancelled")
+if "--stubborn" in sys.argv:
+    time.sleep(600)

@@ -1,0 +1,101 @@
+"""Servers at an address as toolsets."""
+
+import asyncio
+
+import httpx2
+import pytest
+from mcp.server import MCPServer
+from starlette.responses import JSONResponse
+
+import ciel
+from ciel_bridges import mcp_app, mcp_toolset
+from support_bridges import hosted
+
+ACME, GLOBEX = "acme-token-0123456789", "globex-token-0123456789"
+
+
+def sdk_server(calls):
+    server = MCPServer("counter", log_level="ERROR")
+
+    @server.tool()
+    async def add(a: int, b: int) -> int:
+        calls.append((a, b))
+        return a + b
+
+    return server
+
+
+def from_2025(app):
+    """The app as a server that knows only the protocols with sessions."""
+
+    async def older(scope, receive, send):
+        is_newer = (b"mcp-protocol-version", b"2026-07-28") in scope.get("headers", ())
+        await (JSONResponse({}, 400) if is_newer else app)(scope, receive, send)
+
+    return older
+
+
+def test_each_tenant_sends_its_own_headers():
+    @ciel.tool(read_only=True)
+    async def whoami(ctx: ciel.Context, say: str = "") -> str:
+        ctx.progress(1, 2, "half")
+        await asyncio.sleep(0.05)
+        return f"{ctx.tenant_id} {say}"
+
+    tokens = [{"token": ACME, "tenant": "a"}, {"token": GLOBEX, "tenant": "g"}]
+    with hosted(mcp_app(ciel.Toolbox(tools=[whoami], config={"mcp": {"tokens": tokens}}))) as url:
+        config = {
+            "toolsets": ["crm"],
+            "mcp": {"crm": {"url": url, "headers": {"Authorization": f"Bearer {ACME}"}}},
+            "tenants": {
+                "acme": {},
+                "globex": {"settings": {"crm": {"headers": {"authorization": f"Bearer {GLOBEX}"}}}},
+                "initech": {"settings": {"crm": {"headers": {"Authorization": "Bearer wrong"}}}},
+            },
+        }
+        with ciel.Toolbox(config=config) as toolbox:
+            reports = []
+            ours = toolbox.call(
+                "whoami", tenant_id="acme", on_progress=lambda *r: reports.append(r)
+            )
+            assert (ours.text, reports) == ("a ", [(1, 2, "half")])
+            assert toolbox.call("whoami", {"say": GLOBEX}, tenant_id="globex").text == "g [secret]"
+            assert toolbox.tools(tenant_id="acme")[0].read_only
+            with pytest.raises(ciel.PluginError, match=r"HTTP 401\. Check the token"):
+                toolbox.specs(tenant_id="initech")
+
+
+def test_a_server_with_sessions_is_used_across_its_restart():
+    calls = []
+    with hosted(from_2025(sdk_server(calls).streamable_http_app())) as url:
+        toolbox = ciel.Toolbox(toolsets=[mcp_toolset("counter", url=f"{url}/mcp")])
+        assert toolbox.call("add", {"a": 1, "b": 2}).text == "3"
+        assert toolbox.call("add", {"a": "one"}).error_kind == "invalid_arguments"
+        with pytest.raises(ciel.PluginError, match="HTTP 404"):
+            ciel.Toolbox(toolsets=[mcp_toolset("lost", url=url)]).specs()
+    down = toolbox.call("add", {"a": 0, "b": 0})
+    assert down.error.startswith("The tool did not run. The MCP server 'counter' is down.")
+    with hosted(from_2025(sdk_server(calls).streamable_http_app()), httpx2.URL(url).port), toolbox:
+        assert toolbox.call("add", {"a": 3, "b": 4}).text == "7"
+    assert calls == [(1, 2), (3, 4)]
+
+
+def test_the_older_sse_transport():
+    with hosted(sdk_server([]).sse_app()) as url:
+        config = {"mcp": {"counter": {"url": f"{url}/sse", "type": "sse"}}}
+        with ciel.Toolbox(config=config) as toolbox:
+            assert toolbox.call("add", {"a": 1, "b": 2}).text == "3"
+
+
+@pytest.mark.slow
+def test_a_reply_over_the_limit_is_refused():
+    @ciel.tool(read_only=True)
+    def dump(size: int) -> ciel.Media:
+        return ciel.Media(bytes(size), "image/png")
+
+    with (
+        hosted(mcp_app(ciel.Toolbox(tools=[dump]))) as url,
+        ciel.Toolbox(toolsets=[mcp_toolset("big", url=url)]) as toolbox,
+    ):
+        assert "over 64 MiB" in toolbox.call("dump", {"size": 51_000_000}).error
+        assert len(toolbox.call("dump", {"size": 2_000_000}).media[0].data) == 2_000_000

@@ -1,0 +1,135 @@
+"""`[mcp.NAME]`, and the JSON of desktop clients."""
+
+import json
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ciel
+from support_bridges import SERVERS
+
+DESKTOP = """{
+  // Saved by an editor.
+  "globalShortcut": "",
+  "mcpServers": {
+    "My Server": {
+      "command": COMMAND, /* "command": "older" */
+      "args": ["-S", SCRIPT, "año // ,]", "${REGION}", "${env:REGION}", "${UNSET:-5}",],
+      "env": {"DEBUG": true},
+      "autoApprove": [],
+      "disabledTools": ["crash"],
+    },
+    "off": {"command": "absent", "disabled": true}
+  }
+}
+""".replace("COMMAND", json.dumps(sys.executable))
+DESKTOP = DESKTOP.replace("SCRIPT", json.dumps(str(SERVERS / "unruly.py")))
+
+
+def importing(folder, content, more=""):
+    (folder / "desktop.json").write_bytes(content)
+    (folder / "ciel.toml").write_text(f'[mcp]\nimport = "desktop.json"\n{more}')
+    return ciel.Toolbox(config=folder / "ciel.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_desktop_json_as_people_save_it(encoding, tmp_path, monkeypatch):
+    monkeypatch.setenv("REGION", "eu")
+    saved = DESKTOP.replace("\n", "\r\n").encode(encoding)
+    with importing(tmp_path, saved, '[mcp.My_Server]\nprefix = "my_"\nenv.MORE = 1') as toolbox:
+        about = toolbox.call("my_about").data
+        assert toolbox.call("my_crash").error_kind == "unknown_tool"
+    assert about["args"] == ["año // ,]", "eu", "eu", "5"]
+    assert (about["env"]["DEBUG"], about["env"]["MORE"]) == ("true", "1")
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('{"mcpServers": {\n"a": {"command": "C:\\Users"}}}', "line 2: .*Double each backslash"),
+        ('{"mcpServers": {"a": {"command": "C:\\tools"}}}', "Double each backslash"),
+        ("{“mcpServers”: {}}", "typographic quotes"),
+        ('{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' is there twice"),
+        ('{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "'a': args: expected a list"),
+        ('{"servers": {"a": {"url": "${NO_SUCH_VARIABLE}"}}}', "NO_SUCH_VARIABLE is not set"),
+        ('{"servers": {"a": {"url": "${input:address}"}}}', "nobody is there to ask"),
+        ('{"a": {"command": "x"}}', 'expected {"mcpServers"'),
+        ("", "line 1"),
+        pytest.param("[" * 200_000, "nested too deeply", id="deep"),
+    ],
+)
+def test_broken_json_names_the_cause(text, problem, tmp_path):
+    with pytest.raises(ciel.ConfigError, match=problem):
+        importing(tmp_path, text.encode())
+
+
+@pytest.mark.parametrize(
+    ("table", "problem"),
+    [
+        ('comand = "x"', "line 2: mcp.a.comand: unknown key. Did you mean 'command'"),
+        ("", "set either command"),
+        ('url = "localhost:8000"', "must start with http"),
+        ('command = "x"\nheaders.X = "y"', "headers is for a server that has a url"),
+        ('command = "x"\ntimeout = 0', "line 3: mcp.a.timeout"),
+        ('url = "http://localhost"\nheaders.X = "y\\nZ: z"', "one line of ASCII"),
+        ('command = "x"\n[settings.a]\ncommand = "y"', "settings.a.command: unknown key"),
+    ],
+)
+def test_a_wrong_table_names_its_line(table, problem, tmp_path):
+    (tmp_path / "ciel.toml").write_text(f"[mcp.a]\n{table}\n")
+    with pytest.raises(ciel.ConfigError, match=problem):
+        ciel.Toolbox(config=tmp_path / "ciel.toml")
+
+
+@pytest.mark.parametrize(
+    ("table", "secrets"),
+    [
+        ({"env": {"GITHUB_TOKEN": "abcd", "LOG_LEVEL": "info", "USE_AUTH": "true"}}, {"abcd"}),
+        ({"env": {"GH": "ghp_x7Kq2mVw9LpTz4RbN8cY"}}, {"ghp_x7Kq2mVw9LpTz4RbN8cY"}),
+        ({"env": {"DB": "postgresql://app:p%40ss@db/shop"}}, {"p%40ss", "p@ss"}),
+        ({"args": ["--api-key=abcd", "--token", "efgh", "--keyboard", "dvorak"]}, {"abcd", "efgh"}),
+        ({"args": ["--header", "Authorization: Bearer abcd"]}, {"Bearer abcd"}),
+        ({"args": ["-y", "@scope/server-files@2026.8.31", "/srv/data/2026/quarterly"]}, set()),
+        ({"args": ["mcp-server-fetch==2026.4.7", "awslabs.s3-tables-mcp-server"]}, set()),
+        ({"url": "https://example.com/mcp?apiKey=abcd&v=2"}, {"abcd"}),
+    ],
+)
+def test_what_counts_as_a_secret(table, secrets):
+    server = table if "url" in table else {"command": "x", **table}
+    toolbox = ciel.Toolbox(config={"mcp": {"a": server}})
+    [[toolset]] = toolbox.plugins.ask("ciel_toolsets")
+    assert {secret.get_secret_value() for secret in toolset.settings().secrets} == secrets
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("desktop")
+
+
+@pytest.mark.slow
+@given(text=st.text('/*",]}\\ \nañ', min_size=1))
+def test_text_that_looks_like_a_comment_stays_text(folder, text):
+    saved = json.dumps({"mcpServers": {"a": {"command": "x", "description": text}}})
+    [[toolset]] = importing(folder, saved.encode()).plugins.ask("ciel_toolsets")
+    assert toolset.description == text
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text("ab:/[${}\0", max_size=8),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=4,
+)
+keys = st.sampled_from(["command", "args", "env", "url", "headers", "type", "cwd"])
+
+
+@pytest.mark.slow
+@given(server=st.dictionaries(keys, values, max_size=3))
+def test_any_json_gives_a_toolset_or_an_error_that_names_the_file(folder, server):
+    try:
+        toolbox = importing(folder, json.dumps({"mcpServers": {"a": server}}).encode())
+        outcome = toolbox.plugins.ask("ciel_toolsets")[0][0].name
+    except ciel.ConfigError as error:
+        outcome = str(error)
+    assert outcome == "a" or "desktop.json: server 'a'" in outcome
