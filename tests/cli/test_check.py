@@ -23,6 +23,13 @@ def check(cli):
     return check
 
 
+@pytest.fixture
+def small(write):
+    """Lints only a toolset in a file, which spares timing the imports of installed ones."""
+    source = 'import ciel\nsmall = ciel.Toolset("small", tools=[ciel.tool(lambda: 1, name="one")])'
+    return "small", "--tools", write("small.py", source)
+
+
 def test_missing_descriptions_and_plain_secrets(check, write):
     source = """
         import ciel
@@ -127,18 +134,16 @@ def test_an_unknown_toolset(check):
         (["builtins"], "", None),
     ],
 )
-def test_a_guard_on_writing_that_shell_goes_round(check, tools, write, toolsets, rest, said):
+def test_a_guard_on_writing_that_shell_goes_round(check, small, write, toolsets, rest, said):
     write("ciel.toml", f"toolsets = {toolsets}\n{rest}")
-    found = check("weather", *tools)
+    found = check(*small)
     assert f"Writing files {said}" in found if said else "Writing files" not in found
 
 
-def test_a_sandbox_that_fails_is_an_error_only_if_it_is_needed(cli, check, tools, write, sandboxes):
+def test_a_sandbox_that_fails_is_an_error_only_if_it_is_needed(cli, check, small, write, sandboxes):
     assert "Sandboxes that work: landlock." in cli("check").stdout
     write("a.toml", 'toolsets = ["shell"]\nsettings.shell.sandbox = "bubblewrap"')
-    assert "fails here. Install bubblewrap." in check(
-        "weather", *tools, "--config", "a.toml", code=1
-    )
+    assert "fails here. Install bubblewrap." in check(*small, "--config", "a.toml", code=1)
     sandboxes["landlock"] = "Update the kernel."
     assert "warning machine: No sandbox works" in check()
-    assert "landlock: Update the kernel." in check("weather", *tools, "--toolset", "shell", code=1)
+    assert "landlock: Update the kernel." in check(*small, "--toolset", "shell", code=1)
