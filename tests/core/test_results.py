@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import uuid
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
@@ -62,6 +63,10 @@ class Colour(enum.StrEnum):
     RED = "red"
 
 
+class Lazy(BaseModel):
+    items: Iterable[int]
+
+
 class Opaque:
     pass
 
@@ -82,7 +87,7 @@ DAY = dt.date(2026, 1, 2)
         ({10, 9, 1}, "[1,9,10]"),
         (Photo(day=DAY), '{"day":"2026-01-02","image":null}'),
         (Point(float("nan"), "no"), '{"x":"nan"}'),
-        ({(1, 2): Colour.RED, 1: True, "1": None}, '{"[1,2]":"red","1":true,"1_":null}'),
+        ({(1, 2): Colour.RED, 1: True, "1": None}, '{"[1,2]":"red","1":true,"1_2":null}'),
         ([Opaque(), Hostile()], '["<Opaque>","<Hostile>"]'),
         (PurePosixPath("/a/b"), "/a/b"),
         (SecretStr("other"), "**********"),
@@ -111,7 +116,13 @@ def test_endless_values_are_cut_and_say_so():
     for _ in range(5000):
         deep = [deep]
     assert result_of(loop).text == '{"self":"[circular reference]"}'
-    for value in (deep, itertools.count(), range(10**12)):
+    for value in (
+        deep,
+        itertools.count(),
+        range(10**12),
+        ["x" * 10**6] * 10**4,
+        Lazy(items=itertools.count()),
+    ):
         assert "[cut:" in json.dumps(result_of(value).data)
     assert result_of(10**5000).error is None
 

@@ -209,6 +209,13 @@ def test_separate_folders_need_no_flag():
             root_of("acme", {"root": root})
 
 
+def test_one_root_may_not_lie_inside_another_that_is_writable():
+    toolsets = [ciel.Toolset(n, settings=Folder, tools=[ciel.tool(ping, name=n)]) for n in "ab"]
+    config = {"settings": {"a": {"root": "work"}, "b": {"root": "work/docs"}}}
+    with pytest.raises(ciel.ConfigError, match="inside the writable root of 'a'"):
+        ciel.Toolbox(toolsets=toolsets, config=config).call("b")
+
+
 @pytest.fixture
 def log():
     return []

@@ -39,7 +39,7 @@ class Config:
         if source is None or isinstance(source, Mapping):
             written, place, self.folder = source or {}, Place("The config"), Path.cwd()
         else:
-            path = Path(source).expanduser()
+            path = Path(os.path.expanduser(source))
             text = config_file.read_text(path)
             written, place = config_file.parse(text, str(path)), Place(str(path), text)
             self.folder = path.absolute().parent

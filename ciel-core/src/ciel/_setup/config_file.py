@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import re
 import tomllib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,21 +74,26 @@ def parse(text: str, origin: str) -> dict[str, Any]:
         raise ConfigError(f"{origin}, line {number}: {reason}. {mend}".rstrip()) from None
 
 
-def line_of(text: str, keys: Sequence[str]) -> int | None:
+def line_of(text: str, keys: tuple[str, ...]) -> int | None:
     """The line that sets a key, or else the nearest table above it that the file has."""
+    lines = _first_lines(text)
+    return next(filter(None, (lines.get(keys[:size]) for size in range(len(keys), 0, -1))), None)
+
+
+@functools.lru_cache(maxsize=4)
+def _first_lines(text: str) -> dict[tuple[str, ...], int]:
+    lines: dict[tuple[str, ...], int] = {}
     table: list[str] = []
-    best, longest = None, 0
     for number, line in enumerate(text.split("\n"), 1):
-        if header := re.match(r"\s*\[+([^\[\]=,]+)\]", line):
-            here = table = _split(header[1])
-        elif assignment := re.match(r"([^=#]+)=", line):
-            here = table + _split(assignment[1])
+        if header := re.match(r"\s*\[+([^\[\]=,]+)\]", line[:1000]):
+            keys = table = _split(header[1])
+        elif assignment := re.match(r"([^=#]+)=", line[:1000]):
+            keys = table + _split(assignment[1])
         else:
             continue
-        shared = min(len(here), len(keys))
-        if shared > longest and here[:shared] == list(keys[:shared]):
-            best, longest = number, shared
-    return best
+        for size in range(1, len(keys) + 1):
+            lines.setdefault(tuple(keys[:size]), number)
+    return lines
 
 
 def _split(dotted: str) -> list[str]:

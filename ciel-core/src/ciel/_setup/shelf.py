@@ -50,16 +50,21 @@ class Shelf:
         """Refuse the name of a tool that does not exist: a misspelt policy would not apply."""
         for key, names in (("deny", layer.deny), ("approval", layer.approval)):
             for name in names:
-                if name in offered or name in self._stock.tools:
+                if name in offered or self._may_be_elsewhere(name, discovered):
                     continue
                 # It may be in a toolset that only other tenants have.
                 for tenant_id, table in self._config._tenants.items():
                     self.fetch(table, tenant_id)
-                toolsets, tools = self._take_stock()
-                unseen = any(t and t.discover and t not in discovered for t in toolsets.values())
-                if name not in tools and not unseen:
-                    problem = f"no tool is named {name!r}.{choices(name, tools | offered)}"
+                known = self._take_stock().tools | offered
+                if not self._may_be_elsewhere(name, discovered):
+                    problem = f"no tool is named {name!r}.{choices(name, known)}"
                     raise (layer.place / key).error(problem)
+
+    def _may_be_elsewhere(self, tool: str, discovered: list[Toolset]) -> bool:
+        toolsets = self._stock.toolsets.values()
+        return tool in self._stock.tools or any(
+            toolset and toolset.discover and toolset not in discovered for toolset in toolsets
+        )
 
     def _find(self, name: str, place: Place) -> Toolset | None:
         """The toolset if it is loaded, None if it only exists."""

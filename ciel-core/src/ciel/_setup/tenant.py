@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -50,6 +51,7 @@ class Tenant:
                 self._settings[toolset] = self._read(toolset.name, model)
             except ConfigError as fault:
                 self._faults[toolset] = fault
+        self._refuse_nested_roots()
         keys = (_model_key(layer) for layer in self.layers)
         self.secrets = Secrets([*secrets_in(list(self._settings.values())), *filter(None, keys)])
 
@@ -92,6 +94,17 @@ class Tenant:
         if self._workspaces and self.id and isinstance(settings, WorkspaceSettings):
             self._workspaces.claim(self.id, name, settings, self._layer_of(name, "root"))
         return settings
+
+    def _refuse_nested_roots(self) -> None:
+        """A tool that writes in the outer folder could swap the inner one for a link."""
+        spaces = {t: s for t, s in self._settings.items() if isinstance(s, WorkspaceSettings)}
+        for (inner, within), (outer, around) in itertools.permutations(spaces.items(), 2):
+            if around.writable and around.root in within.root.parents:
+                place = self._layer_of(inner.name, "root").place / "settings" / inner.name / "root"
+                self._faults[inner] = place.error(
+                    f"it lies inside the writable root of {outer.name!r}, whose tools could "
+                    "redirect it. Give both the same root, or roots side by side."
+                )
 
     def _layer_of(self, toolset: str, key: object = None) -> Table:
         """The layer that sets a key, or else the one in which it is best set."""

@@ -33,7 +33,6 @@ class Workspaces:
         with self._lock:
             if toolset in self._toolsets:
                 return
-            self._toolsets.add(toolset)
             config = self._config
             tables = [(None, config._common), *config._tenants.items()]
             roots = {id: table.settings.get(toolset, {}).get("root") for id, table in tables}
@@ -42,6 +41,7 @@ class Workspaces:
                 # A root that cannot be read is refused when its own tenant arrives.
                 with contextlib.suppress(ConfigError, ValueError, TypeError):
                     self._add(tenant_id or _ANYONE, Path(expanded(root, config._common.place)))
+            self._toolsets.add(toolset)
 
     def claim(
         self, tenant_id: str, toolset: str, settings: WorkspaceSettings, layer: Table

@@ -31,7 +31,10 @@ def tenant_path(template: Path, tenant_id: str | None, base: Path) -> Path:
     if TENANT in template.parts and ".." in template.parts[template.parts.index(TENANT) :]:
         raise ValueError(f"'..' may not follow {TENANT}, since it leaves the tenant's folder")
     segment = tenant_segment(tenant_id)
-    parts = (segment if part == TENANT else part for part in template.expanduser().parts)
+    at_home = Path(os.path.expanduser(template))
+    if str(at_home).startswith("~"):
+        raise ValueError(f"there is no home folder {at_home.parts[0]}; write the path in full")
+    parts = (segment if part == TENANT else part for part in at_home.parts)
     return Path(os.path.abspath(base.joinpath(*parts)))
 
 

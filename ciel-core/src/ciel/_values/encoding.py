@@ -18,6 +18,7 @@ from ciel._values.secrets import Secrets
 
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
+MAX_CHARACTERS = 20_000_000
 MAX_ITERATOR_ITEMS = 10_000
 _MAX_INT_BITS = 14_000  # Python refuses to print integers of over 4,300 digits.
 
@@ -25,18 +26,19 @@ _MAX_INT_BITS = 14_000  # Python refuses to print integers of over 4,300 digits.
 class Encoder:
     """Turns one value into JSON data with its secrets masked, and sets its media aside."""
 
-    __slots__ = ("_budget", "_mask", "_open", "media")
+    __slots__ = ("_budget", "_characters", "_mask", "_open", "media")
 
     def __init__(self, secrets: Secrets) -> None:
         self.media: list[Media] = []
         self._mask = secrets.mask
         self._budget = MAX_VALUES
+        self._characters = MAX_CHARACTERS
         self._open: set[int] = set()
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
         if kind is str:
-            return self._mask(value)
+            return self._text(value)
         if kind is int:
             return value if value.bit_length() < _MAX_INT_BITS else hex(value)
         if kind is float:
@@ -57,14 +59,20 @@ class Encoder:
         finally:
             self._open.discard(id(value))
 
+    def _text(self, text: str) -> str:
+        if self._characters < 0:
+            return f"[cut: {len(text)} characters]"
+        self._characters -= len(text)
+        return self._mask(text)
+
     def _object(self, mapping: Mapping[Any, Any]) -> Any:
         if not self._afford(len(mapping)):
             return f"[cut: {len(mapping)} entries]"
         encoded = {}
         for key, item in mapping.items():
-            name = self._mask(key) if type(key) is str else as_text(self.encode(key))
+            name = self._text(key) if type(key) is str else as_text(self.encode(key))
             while name in encoded:  # 1 and "1" are two keys.
-                name += "_"
+                name += f"_{len(encoded)}"
             encoded[name] = self.encode(item)
         return encoded
 
@@ -85,7 +93,7 @@ class Encoder:
             return str(value)
         if isinstance(value, bytes | bytearray | memoryview):
             try:
-                return self._mask(bytes(value).decode())
+                return self._text(bytes(value).decode())
             except UnicodeDecodeError:
                 return f"[{len(value)} bytes of binary data]"
         if isinstance(value, Mapping):
@@ -105,6 +113,8 @@ class Encoder:
 
     def _through_pydantic(self, value: Any) -> Any:
         """Models, dates, decimals, enums and the like; then whatever is left."""
+        if _holds_iterator(value):  # pydantic would read it to its end, if it has one.
+            return self._object(_model_fields(value))
         try:
             plain = to_jsonable_python(
                 value, fallback=lambda inner: _refuse() if inner is value else self.encode(inner)
@@ -127,16 +137,25 @@ def _field_names(value: Any) -> list[str]:
     return []
 
 
+def _holds_iterator(value: Any) -> bool:
+    fields = vars(value).values() if isinstance(value, pydantic.BaseModel) else ()
+    return any(isinstance(item, Iterator) or _holds_iterator(item) for item in fields)
+
+
+def _model_fields(model: pydantic.BaseModel) -> dict[str, Any]:
+    hidden = {name for name, field in type(model).model_fields.items() if field.exclude}
+    return {name: item for name, item in model if name not in hidden}
+
+
 def _last_resort(value: Any) -> Any:
     if isinstance(value, pydantic.BaseModel):
-        hidden = {name for name, field in type(value).model_fields.items() if field.exclude}
-        return {name: item for name, item in value if name not in hidden}
+        return _model_fields(value)
     if hasattr(value, "tolist"):  # NumPy and its relatives
         return value.tolist()
     if any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return "".join(str(value))  # A plain str, even from a subclass.
     if isinstance(value, Collection):
-        return list(value)
+        return drained(iter(value))
     return f"<{type(value).__name__}>"
 
 

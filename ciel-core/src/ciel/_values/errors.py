@@ -83,7 +83,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     import difflib
 
     by_folded = {candidate.casefold(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name[:200].casefold(), by_folded, n=1)
+    name = name[:200].casefold()
+    # difflib is slow, so among many names it sees only those that share most pairs of letters.
+    pairs = [name[at : at + 2] for at in range(min(len(name), 40))]
+    likely = sorted(by_folded, key=lambda known: (-sum(map(known.__contains__, pairs)), len(known)))
+    nearest = difflib.get_close_matches(name, likely[:30], n=1)
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
 
 
