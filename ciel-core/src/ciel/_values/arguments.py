@@ -18,6 +18,12 @@ MAX_DEPTH = 64
 _LARGEST_NUMBER = sys.float_info.max
 _MAX_PYTHON_LITERAL = 100_000  # Python's own parser is slow and memory-hungry on more.
 _has_huge_number = re.compile(r"[0-9](?:[eE]\+?[0-9]{3}|[0-9]{100})").search
+# Python's parser sees nothing else: it would skip comments, and warn on standard error.
+_PLAIN_TOKENS = r"""(?x)(?:
+    [\s{}\[\](),:-]
+    | (?P<quote>['"]) (?: \\[\\"'nrtu] | (?!(?P=quote))[^\\] )*+ (?P=quote)
+    | (?: [0-9.]++ (?:[eE][+-]?[0-9]+)? | [Tt]rue | [Ff]alse | null | None ) (?!\w)
+)*+"""
 
 _TOO_LARGE = f"The arguments are over the limit of {MAX_CHARACTERS:,} characters. Send less."
 _TOO_DEEP = f"The arguments are nested over the limit of {MAX_DEPTH} levels. Flatten them."
@@ -88,8 +94,7 @@ def _unfenced(text: str) -> str:
 
 def _literal(text: str) -> Any:
     """Read single quotes, trailing commas and `True`, but nothing that JSON could not say."""
-    # Python would keep or reinterpret an escape that JSON does not have.
-    if re.search(r"""\\[^"'nrtu]""", text.replace("\\\\", "")):
+    if not re.fullmatch(_PLAIN_TOKENS, text):
         raise ValueError
     words = {"true": True, "false": False, "null": None}
 

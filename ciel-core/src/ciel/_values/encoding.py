@@ -68,7 +68,7 @@ class Encoder:
     def _object(self, mapping: Mapping[Any, Any]) -> Any:
         if not self._afford(len(mapping)):
             return f"[cut: {len(mapping)} entries]"
-        encoded = {}
+        encoded: dict[str, Any] = {}
         for key, item in mapping.items():
             name = self._text(key) if type(key) is str else as_text(self.encode(key))
             while name in encoded:  # 1 and "1" are two keys.
