@@ -19,11 +19,12 @@ _LARGEST_NUMBER = sys.float_info.max
 _MAX_PYTHON_LITERAL = 100_000  # Python's own parser is slow and memory-hungry on more.
 _has_huge_number = re.compile(r"[0-9](?:[eE]\+?[0-9]{3}|[0-9]{100})").search
 # Python's parser sees nothing else: it would skip comments, and warn on standard error.
-_PLAIN_TOKENS = r"""(?x)(?:
-    [\s{}\[\](),:-]
-    | (?P<quote>['"]) (?: \\[\\"'nrtu] | (?!(?P=quote))[^\\] )*+ (?P=quote)
-    | (?: [0-9.]++ (?:[eE][+-]?[0-9]+)? | [Tt]rue | [Ff]alse | null | None ) (?!\w)
-)*+"""
+_PLAIN_TOKEN = r"""(?x)
+    [\s{}\[\](),:-]+
+    | '(?: \\[\\"'nrtu] | [^'\\] )*'
+    | "(?: \\[\\"'nrtu] | [^"\\] )*"
+    | (?: [0-9.]+ (?:[eE][+-]?[0-9]+)? | [Tt]rue | [Ff]alse | null | None ) (?![\w.])
+"""
 
 _TOO_LARGE = f"The arguments are over the limit of {MAX_CHARACTERS:,} characters. Send less."
 _TOO_DEEP = f"The arguments are nested over the limit of {MAX_DEPTH} levels. Flatten them."
@@ -94,7 +95,10 @@ def _unfenced(text: str) -> str:
 
 def _literal(text: str) -> Any:
     """Read single quotes, trailing commas and `True`, but nothing that JSON could not say."""
-    if not re.fullmatch(_PLAIN_TOKENS, text):
+    position, tokens = 0, re.compile(_PLAIN_TOKEN)
+    while token := tokens.match(text, position):
+        position = token.end()
+    if position < len(text):
         raise ValueError
     words = {"true": True, "false": False, "null": None}
 
