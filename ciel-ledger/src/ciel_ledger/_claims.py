@@ -24,10 +24,13 @@ from ciel_ledger._inbox import has_lapsed, is_approval
 from ciel_ledger._review import EXPIRED, denial
 from ciel_ledger._tables import approvals, calls, hashed
 
-_IN_PROGRESS = "This call has already begun, and has no result yet. Do not make it again."
-_UNKNOWN = (
-    "This call began, but its process stopped before it had a result. It may or may not have "
-    "taken effect. Check before you make it again."
+_IN_PROGRESS = ToolResult(
+    error="This call has already begun, and has no result yet.", error_kind="in_progress"
+)
+_UNKNOWN = ToolResult(
+    error="This call began, but its process stopped before it had a result. It may or may not "
+    "have taken effect. Check before you make it again.",
+    error_kind="outcome_unknown",
 )
 _LONGEST_LEASE = timedelta(days=36500).total_seconds()
 _HELD = _identity.THE_CALL & (calls.c.attempt == sa.bindparam("holder"))
@@ -42,7 +45,9 @@ class Claim:
     attempt: int | None
 
 
-def claim(database: Database, call: ciel.Call, seconds: float) -> Claim | ToolResult:
+def claim(
+    database: Database, call: ciel.Call, seconds: float, *, may_run: bool
+) -> Claim | ToolResult:
     lease = timedelta(seconds=min(seconds, _LONGEST_LEASE))
     if not _identity.has_lasting_key(call):
         with database.write() as tx:
@@ -55,7 +60,12 @@ def claim(database: Database, call: ciel.Call, seconds: float) -> Claim | ToolRe
         approval = _identity.find_approval(tx, tenant_id, key_hash)
         if (first := begun or approval) and first.fingerprint != fingerprint:
             return _refusal(_identity.KEY_REUSED)
-        if instead := _earlier(tx, call, begun, approval) if begun else _objection(tx, approval):
+        if begun:
+            is_too_late = approval is not None and has_lapsed(tx, approval)
+            instead = _earlier(tx, call, begun, may_run=may_run and not is_too_late)
+        else:
+            instead = _objection(tx, approval) if may_run else _IN_PROGRESS
+        if instead:
             return instead
 
         attempt = begun.attempt + 1 if begun else 1
@@ -77,10 +87,9 @@ def settle(database: Database, call: ciel.Call, claim: Claim, result: ToolResult
     with database.write(*_subject(call, claim)) as tx:
         _audit.finish(tx, claim.record_id, result)
         if claim.attempt:
-            ending: dict[str, Any] = {"lease_until": tx.now}
             is_cut_short = result.error_kind in ("cancelled", "outcome_unknown")
-            if not (is_cut_short and _is_repeatable(call)):
-                ending["result"] = result.to_dict()
+            stays_open = is_cut_short and _is_repeatable(call)
+            ending = {"lease_until": tx.now, "result": None if stays_open else result.to_dict()}
             tx.sql.execute(_UPDATE_HELD, _holder(call, claim.attempt) | ending)
 
 
@@ -94,17 +103,18 @@ def release(database: Database, call: ciel.Call, claim: Claim) -> None:
 
 
 def _earlier(
-    tx: Transaction, call: ciel.Call, begun: sa.Row[Any], approval: sa.Row[Any] | None
+    tx: Transaction, call: ciel.Call, begun: sa.Row[Any], *, may_run: bool
 ) -> ToolResult | None:
     """What to tell of the call that has begun, or None if it is to run again."""
     if begun.result:
         result = ToolResult.from_dict(begun.result)
     elif begun.lease_until > tx.now:
-        result = ToolResult(error=_IN_PROGRESS, error_kind="in_progress")
-    elif begun.repeatable and _is_repeatable(call) and not (approval and has_lapsed(tx, approval)):
+        result = _IN_PROGRESS
+    elif may_run and begun.repeatable and _is_repeatable(call):
         return None
     else:
-        result = ToolResult(error=_UNKNOWN, error_kind="outcome_unknown")
+        result = _UNKNOWN  # Stored, because the call counts as ended once that has been said.
+        tx.sql.execute(_UPDATE_HELD, _holder(call, begun.attempt) | {"result": result.to_dict()})
     return result.replace(metadata={**result.metadata, "replayed": True})
 
 

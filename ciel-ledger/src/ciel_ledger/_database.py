@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -23,7 +24,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _CLOCK = sa.select(sa.func.clock_timestamp())
-_CLOCK_AFTER_LOCK = sa.text("SELECT clock_timestamp() FROM pg_advisory_xact_lock(:lock)")
+# In one round trip: bound every wait, take the lock unless it is NULL, and read the clock.
+_CLOCK_AFTER_LOCK = sa.text(
+    "SELECT clock_timestamp() FROM pg_advisory_xact_lock(CASE"
+    f" WHEN set_config('lock_timeout', '{_engines.PATIENCE_SECONDS}s', true) <> ''"
+    " THEN CAST(:lock AS bigint) END)"
+)
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
 _migrating = threading.Lock()  # Alembic keeps its context in a global.
 
 
@@ -43,32 +50,24 @@ class Database:
         self._engine = _engines.create(url)
         self._is_sqlite = url.drivername == "sqlite"
         self._is_migrated = False
-        self._start()
-
-    def _start(self) -> None:
-        self._process = os.getpid()
-        # Its own threads: tools that fill the loop's default pool must not hold up their records.
-        self._threads = ThreadPoolExecutor(_engines.CONNECTIONS, "ciel-ledger")
+        self._threads = _new_threads()
         # SQLite's writers poll for their turn, so those of one process queue here instead.
-        self._turn = threading.Lock() if self._is_sqlite else contextlib.nullcontext()
-
-    def _leave_parent(self) -> None:
-        if self._process != os.getpid():
-            self._engine.dispose(close=False)
-            self._start()
+        self._turn = threading.Lock()
+        weakref.finalize(self, self._engine.dispose)
+        _databases.add(self)
 
     def close(self) -> None:
         """Work that is under way finishes, and later work connects again."""
-        self._leave_parent()
-        threads, self._threads = (
-            self._threads,
-            ThreadPoolExecutor(_engines.CONNECTIONS, "ciel-ledger"),
-        )
-        threads.shutdown(wait=False)
+        self._threads = _new_threads()  # The old ones end once nothing refers to their pool.
         self._engine.dispose()
 
+    def empty_log(self) -> None:
+        """Drop the copies of deleted rows that SQLite's write-ahead log still holds."""
+        if self._is_sqlite:
+            with self.read() as tx:
+                tx.sql.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+
     async def in_thread(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        self._leave_parent()
         job = functools.partial(work, *args, **kwargs)
         return await asyncio.get_running_loop().run_in_executor(self._threads, job)
 
@@ -85,13 +84,13 @@ class Database:
 
     @contextlib.contextmanager
     def _locked(self, subject: tuple[object, ...]) -> Iterator[Transaction]:
-        with self._turn, self._engine.begin() as sql:
-            if self._is_sqlite:
+        if self._is_sqlite:
+            with _within_patience(self._turn), self._engine.begin() as sql:
                 sql.exec_driver_sql("BEGIN IMMEDIATE")
-            if self._is_sqlite or not subject:
                 yield Transaction(sql, self._now(sql))
-            else:
-                lock = int(hashed("ciel", *subject)[:15], 16)
+        else:
+            lock = int(hashed("ciel", *subject)[:15], 16) if subject else None
+            with self._engine.begin() as sql:
                 now = sql.execute(_CLOCK_AFTER_LOCK, {"lock": lock}).scalar_one()
                 yield Transaction(sql, now.astimezone(UTC))
 
@@ -101,7 +100,6 @@ class Database:
 
     @contextlib.contextmanager
     def _ready(self) -> Iterator[None]:
-        self._leave_parent()
         try:
             if not self._is_migrated:
                 self._migrate()
@@ -118,3 +116,35 @@ class Database:
             with self._locked(("schema",)) as transaction, _migrating:
                 _migrations.upgrade(transaction.sql)
         self._is_migrated = True
+
+
+def _new_threads() -> ThreadPoolExecutor:
+    """Tools that fill the loop's default pool must not hold up their own records."""
+    return ThreadPoolExecutor(_engines.CONNECTIONS, "ciel-ledger")
+
+
+@contextlib.contextmanager
+def _within_patience(lock: threading.Lock) -> Iterator[None]:
+    if not lock.acquire(timeout=_engines.PATIENCE_SECONDS):
+        raise TimeoutError("database is locked")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _before_fork() -> None:
+    """A child that inherits an open SQLite file believes that it holds the parent's locks."""
+    for database in list(_databases):
+        if database._is_sqlite:
+            database._engine.dispose()
+
+
+def _in_forked_child() -> None:
+    for database in list(_databases):
+        database._engine.dispose(close=False)
+        database._threads, database._turn = _new_threads(), threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

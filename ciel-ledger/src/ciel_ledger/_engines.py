@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import ciel
 CONNECTIONS = 8
 PATIENCE_SECONDS = 30
 _FORMS = 'Write "sqlite:///PATH" or "postgresql://USER:PASSWORD@HOST/DATABASE".'
+_creating = threading.Lock()  # Closing a file drops every lock that this process has on it.
 
 
 def read_url(given: str | os.PathLike[str] | sa.URL, folder: Path) -> sa.URL:
@@ -25,7 +27,8 @@ def read_url(given: str | os.PathLike[str] | sa.URL, folder: Path) -> sa.URL:
         url = sa.make_url(given.strip() if isinstance(given, str) else given)
     except (sa.exc.ArgumentError, ValueError):
         url = None
-    if url is None or "@" in (url.host or ""):
+    # After an unescaped @ in a password, its rest would be shown as the host or the database.
+    if url is None or (url.host and "@" in f"{url.host}{url.database}"):
         raise ciel.ConfigError(
             f"The ledger's URL cannot be read. {_FORMS} In a password, write @ as %40."
         )
@@ -72,7 +75,7 @@ def create(url: sa.URL) -> sa.Engine:
 
 def _open_sqlite(path: Path) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
+    with _creating, contextlib.suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)  # It will hold every tenant's conversations.
     connection = sqlite3.connect(
         path, timeout=PATIENCE_SECONDS, isolation_level=None, check_same_thread=False

@@ -13,12 +13,16 @@ from ciel_ledger._tables import approvals, one_tenant, owned_by
 from ciel_ledger._values import Approval, ApprovalClosed, Tenants, UnknownApproval
 
 
-def pending(database: Database, tenant_id: Tenants, limit: int | None) -> list[Approval]:
+def pending(
+    database: Database, tenant_id: Tenants, run_id: str | None, limit: int | None
+) -> list[Approval]:
     if limit is not None and limit < 1:
         raise ValueError(f"limit must be at least 1, not {limit}.")
     query = approvals.select().where(
         owned_by(approvals, tenant_id), approvals.c.status == "pending"
     )
+    if run_id is not None:
+        query = query.where(approvals.c.run_id == run_id)
     query = query.order_by(approvals.c.requested_at, approvals.c.id).limit(limit)
     with database.read() as tx:
         rows = tx.sql.execute(query.where(approvals.c.expires_at > tx.now)).all()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
 import itertools
 import os
 import weakref
@@ -16,13 +18,14 @@ import ciel
 from ciel.runtime import RunState
 from ciel_ledger import _audit, _claims, _engines, _inbox, _review, _runs, _upkeep
 from ciel_ledger._database import Database
-from ciel_ledger._values import ALL_TENANTS, Approval, AuditRecord, Tenants
+from ciel_ledger._values import ALL_TENANTS, Approval, AuditRecord, LedgerError, Tenants
 
 T = TypeVar("T")
 
 DEFAULT_URL = "sqlite:///ciel.db"
 DEFAULT_TTL = timedelta(days=7)
 _LONGEST_TTL = timedelta(days=3650)
+_SETTLE_PAUSES = (0.2, 1.0, None)
 
 
 class Ledger:
@@ -55,21 +58,24 @@ class Ledger:
         self._in_thread = self._database.in_thread
         self._claims = weakref.WeakKeyDictionary[ciel.Call, _claims.Claim]()
         self._recorded = weakref.WeakSet[ciel.Call]()
+        self._unapproved = weakref.WeakSet[ciel.Call]()
 
     def __repr__(self) -> str:
         return f"Ledger({self._database.name!r})"
 
     # The inbox
 
-    def pending(self, *, tenant_id: Tenants = None, limit: int | None = None) -> list[Approval]:
+    def pending(
+        self, *, tenant_id: Tenants = None, run_id: str | None = None, limit: int | None = None
+    ) -> list[Approval]:
         """The approvals that wait for a decision, oldest first."""
-        return _inbox.pending(self._database, tenant_id, limit)
+        return _inbox.pending(self._database, tenant_id, run_id, limit)
 
     async def apending(
-        self, *, tenant_id: Tenants = None, limit: int | None = None
+        self, *, tenant_id: Tenants = None, run_id: str | None = None, limit: int | None = None
     ) -> list[Approval]:
         """The async twin of `pending`."""
-        return await self._in_thread(self.pending, tenant_id=tenant_id, limit=limit)
+        return await self._in_thread(self.pending, tenant_id=tenant_id, run_id=run_id, limit=limit)
 
     def approval(self, id: str, *, tenant_id: str | None = None) -> Approval:
         """One approval, decided or not. Raises `UnknownApproval`."""
@@ -165,11 +171,15 @@ class Ledger:
 
     async def review(self, call: ciel.Call) -> ciel.Decision:
         """What a person has said of the call. A new one goes into the inbox."""
-        return await self._in_thread(_review.review, self._database, call, self._ttl)
+        decision = await self._in_thread(_review.review, self._database, call, self._ttl)
+        if decision is _review.ONLY_TO_TELL:
+            self._unapproved.add(call)
+        return decision
 
     async def claim(self, call: ciel.Call, *, lease: float) -> ciel.ToolResult | None:
         """Take the right to run the call, or return what to answer instead."""
-        answer = await self._in_thread(_claims.claim, self._database, call, lease)
+        may_run = call not in self._unapproved
+        answer = await self._in_thread(_claims.claim, self._database, call, lease, may_run=may_run)
         if not isinstance(answer, _claims.Claim):
             return answer
         self._claims[call] = answer
@@ -177,7 +187,15 @@ class Ledger:
 
     async def settle(self, call: ciel.Call, result: ciel.ToolResult) -> None:
         """Store the result of a claimed call."""
-        await self._in_thread(_claims.settle, self._database, call, self._claims[call], result)
+        store = functools.partial(_claims.settle, self._database, call, self._claims[call], result)
+        for pause in _SETTLE_PAUSES:  # Nobody else knows this result, so it is worth a wait.
+            try:
+                await self._in_thread(store)
+                break
+            except LedgerError:
+                if pause is None:
+                    raise
+                await asyncio.sleep(pause)
         self._recorded.add(call)
 
     async def release(self, call: ciel.Call) -> None:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import timedelta
+
+import sqlalchemy as sa
 
 import ciel
 from ciel.runtime import Config
@@ -15,6 +18,11 @@ _KEYS = ("url", "approval_ttl")
 
 @ciel.hookimpl
 def ciel_configure(config: Config) -> Ledger:
+    url, ttl = read_table(config)
+    return Ledger(url, approval_ttl=ttl)
+
+
+def read_table(config: Config) -> tuple[sa.URL, timedelta]:
     table = config.section("ledger")
     if not isinstance(table, Mapping):
         raise config.error('expected a table. Write [ledger], and url = "..." below it.', "ledger")
@@ -28,4 +36,4 @@ def ciel_configure(config: Config) -> Ledger:
         ttl = read_duration(table.get("approval_ttl", DEFAULT_TTL))
     except ValueError as error:
         raise config.error(str(error), "ledger", "approval_ttl") from None
-    return Ledger(url, approval_ttl=ttl)
+    return url, ttl

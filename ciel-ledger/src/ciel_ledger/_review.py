@@ -20,6 +20,8 @@ from ciel_ledger._inbox import has_lapsed, is_approval
 from ciel_ledger._tables import approvals, hashed, owned_by
 
 EXPIRED = "its approval expired"
+# For a call that began before it needed approval: it may learn its outcome, but may not run.
+ONLY_TO_TELL = Decision.approve()
 
 
 def review(database: Database, call: ciel.Call, ttl: timedelta) -> Decision:
@@ -36,10 +38,7 @@ def _review_by_key(database: Database, call: ciel.Call, ttl: timedelta) -> Decis
         if (first := approval or begun) and first.fingerprint != _identity.fingerprint(call):
             return Decision.deny(_identity.KEY_REUSED)
         if begun and not (approval and approval.status == "approved"):
-            # It began when it needed no approval, so there is only its outcome to tell.
-            if begun.result or not begun.repeatable:
-                return Decision.approve()
-            return Decision.deny("it was interrupted, and has come to need approval since")
+            return ONLY_TO_TELL
         if approval is None:
             return _request(tx, call, ttl)
         if has_lapsed(tx, approval) and not begun:

@@ -16,7 +16,7 @@ from ciel_ledger._tables import approvals, audit, calls, one_tenant, owned_by, r
 from ciel_ledger._values import Tenants, as_json
 
 _BATCH = 5000  # Rows for each transaction, so that calls do not wait long for SQLite's lock.
-_RUNS_PER_PAGE = 50
+_EXPORT_PAGE = 50
 
 
 def prune(database: Database, age: timedelta, tenant_id: Tenants, ttl: timedelta) -> int:
@@ -51,7 +51,9 @@ def prune(database: Database, age: timedelta, tenant_id: Tenants, ttl: timedelta
 def erase(database: Database, tenant_id: str | None) -> int:
     tenant_id = one_tenant(tenant_id)
     tables = (runs, approvals, calls, audit)  # In this order, an interruption repeats no call.
-    return sum(_delete(database, table, owned_by(table, tenant_id)) for table in tables)
+    erased = sum(_delete(database, table, owned_by(table, tenant_id)) for table in tables)
+    database.empty_log()
+    return erased
 
 
 def export(database: Database, tenant_id: str | None) -> Iterator[list[dict[str, Any]]]:
@@ -64,7 +66,7 @@ def export(database: Database, tenant_id: str | None) -> Iterator[list[dict[str,
         rest = first = table.select().where(owned_by(table, one_tenant(tenant_id)))
         while True:
             with database.read() as tx:
-                rows = tx.sql.execute(rest.order_by(table.c[key]).limit(_RUNS_PER_PAGE)).all()
+                rows = tx.sql.execute(rest.order_by(table.c[key]).limit(_EXPORT_PAGE)).all()
                 page = [{"kind": kind, **_exported(tx, table, row)} for row in rows]
             if not rows:
                 break

@@ -1,0 +1,12 @@
+"""The ledger's commands for the `ciel` program. Only that program imports this package."""
+
+import click
+
+import ciel
+from ciel_ledger._commands.approvals import approvals, resume
+from ciel_ledger._commands.audit import audit, ledger
+
+
+@ciel.hookimpl
+def ciel_commands() -> list[click.Command]:
+    return [approvals, audit, ledger, resume]

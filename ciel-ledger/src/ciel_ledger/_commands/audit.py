@@ -1,0 +1,96 @@
+"""`ciel audit`, and `ciel ledger` for upkeep."""
+
+from __future__ import annotations
+
+import contextlib
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import click
+
+import ciel_cli
+from ciel_cli import Setup
+from ciel_ledger._audit import OUTCOMES
+from ciel_ledger._commands import shared
+from ciel_ledger._durations import read_duration
+from ciel_ledger._values import ALL_TENANTS, AuditRecord
+
+
+def _time(text: str) -> datetime:
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.now(UTC) - read_duration(text)
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text.strip()).astimezone(UTC)
+    raise ValueError(f"expected an age such as 12h, or a time such as 2026-03-01T09:30: {text!r}")
+
+
+@click.command()
+@shared.all_tenants_option
+@click.option("--user", help="Only this user's calls.")
+@click.option("--session", "session_id", metavar="ID", help="Only this session's calls.")
+@click.option("--run", "run_id", metavar="ID", help="Only this run's calls.")
+@click.option("--tool", metavar="NAME", help="Only calls of this tool.")
+@click.option("--outcome", type=click.Choice(OUTCOMES), metavar="KIND", help="ok, denied, …")
+@click.option("--since", type=_time, metavar="WHEN", help="An age (12h, 7d), or an ISO time.")
+@click.option("--until", type=_time, metavar="WHEN", help="Likewise.")
+@click.option("--last", type=click.IntRange(1), metavar="N", help="Only the newest N.")
+@click.option("--table", is_flag=True, help="Print a table instead.")
+@shared.ledger_option
+@ciel_cli.pass_setup(tools=False)
+def audit(setup: Setup, all_tenants: bool, table: bool, url: str | None, **filters: Any) -> None:
+    """Print the record of each call as JSON Lines, oldest first."""
+    ledger, tenants = shared.open_ledger(setup, url), shared.chosen_tenants(setup, all_tenants)
+    records = ledger.audit(tenant_id=tenants, **filters)
+    if table:
+        headers = ("TIME", "TENANT", "USER", "OUTCOME", "APPROVER", "CALL")
+        ciel_cli.print_table(headers, map(_row, records))
+    else:
+        shared.print_lines(record.to_dict() for record in records)
+    if tenants is None and not any(ledger.audit(last=1)):
+        ciel_cli.print_text("No call was without a tenant. Try --all-tenants.", err=True)
+
+
+@click.group()
+def ledger() -> None:
+    """Prune the ledger, or export or erase a tenant."""
+
+
+@ledger.command()
+@click.option("--older-than", type=read_duration, required=True, metavar="AGE", help="Such as 90d.")
+@shared.ledger_option
+@ciel_cli.pass_setup(tools=False)
+def prune(setup: Setup, older_than: timedelta, url: str | None) -> None:
+    """Delete old records: of every tenant, unless --tenant names one."""
+    tenants = ALL_TENANTS if setup.tenant_id is None else setup.tenant_id
+    count = shared.open_ledger(setup, url).prune(older_than=older_than, tenant_id=tenants)
+    ciel_cli.print_text(f"Records deleted: {count}")
+
+
+@ledger.command()
+@shared.ledger_option
+@ciel_cli.pass_setup(tools=False)
+def export(setup: Setup, url: str | None) -> None:
+    """Print all that is stored for a tenant, as JSON Lines."""
+    shared.print_lines(shared.open_ledger(setup, url).export(tenant_id=shared.chosen_tenant(setup)))
+
+
+@ledger.command()
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@shared.ledger_option
+@ciel_cli.pass_setup(tools=False)
+def erase(setup: Setup, yes: bool, url: str | None) -> None:
+    """Delete all that is stored for a tenant."""
+    if setup.tenant_id is None:
+        raise click.UsageError("Say whose records to erase, with --tenant ID.")
+    opened = shared.open_ledger(setup, url)
+    question = f"Erase the runs, approvals and audit trail of {setup.tenant_id!r} in {opened!r}?"
+    if not yes and not click.confirm(question, err=True):
+        raise click.ClickException("Nothing was erased.")
+    ciel_cli.print_text(f"Records deleted: {opened.erase(tenant_id=setup.tenant_id)}")
+
+
+def _row(record: AuditRecord) -> tuple[object, ...]:
+    outcome = f"{record.outcome} (replayed)" if record.replayed else record.outcome
+    call = f"{record.tool} {shared.exactly(record.arguments)}"
+    time = shared.local_time(record.at)
+    return time, record.tenant_id, record.user, outcome, record.approver, call

@@ -1,0 +1,89 @@
+"""An agent whose refunds are lines in a file, for tests that race and kill its processes.
+
+As a program: `bank.py URL FOLDER ACTION [RUN_ID] [MOMENT]`.
+"""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import ciel
+from ciel.providers import ChatProvider
+from ciel.runtime import ChatChoice, ChatMessage, ChatResponse
+from ciel.testing import tool_call
+from ciel_ledger import Ledger
+
+
+def build(url, folder, *, die_at=None, timeout=60):
+    def reach(moment):
+        if moment == die_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def pay(ctx):
+        with Path(folder, "refunds").open("a") as refunds:
+            refunds.write(f"{ctx.idempotency_key}\n")
+        reach("during the tool")
+        return "refunded"
+
+    @ciel.tool(approval=True, timeout=timeout)
+    def refund(ctx: ciel.Context) -> str:
+        """Refund the order."""
+        return pay(ctx)
+
+    @ciel.tool(approval=True, timeout=timeout, idempotent=True)
+    def safe_refund(ctx: ciel.Context) -> str:
+        """Refund the order through a bank that knows the key."""
+        return pay(ctx)
+
+    class Model(ChatProvider):
+        """Calls the tool that the prompt names, then repeats its result."""
+
+        async def complete(self, request):
+            last = request.messages[-1]
+            calls = [tool_call(last.content)] if last.role == "user" else []
+            if not calls:
+                reach("after the step was saved")
+            return ChatResponse(ChatChoice(ChatMessage("assistant", last.content, calls)))
+
+    class Mortal(Ledger):
+        async def claim(self, call, *, lease):
+            reach("before the claim")
+            return await super().claim(call, lease=lease)
+
+        async def settle(self, call, result):
+            reach("before the result was stored")
+            await super().settle(call, result)
+            reach("after the result was stored")
+
+    return ciel.Agent(provider=Model(), tools=[refund, safe_refund], plugins=[Mortal(url)])
+
+
+def wait_for_the_others():
+    print("ready", flush=True)
+    sys.stdin.readline()
+
+
+def main(url, folder, action, run_id=None, moment=None):
+    agent = build(url, folder, die_at=moment, timeout=5 if moment else 60)
+    if action == "start":
+        import alembic.command  # noqa: F401  Now, so that the migrations really meet.
+
+        wait_for_the_others()
+        response = agent.run("refund", tenant_id="acme")
+    elif action == "fork":
+        agent.run("refund", tenant_id="acme")
+        if child := os.fork():
+            os.waitpid(child, 0)
+        response = agent.run("refund", tenant_id="acme")
+    else:
+        if action == "race":
+            agent.toolbox.plugins.ask_one("ciel_run_store").pending()
+            wait_for_the_others()
+        response = agent.resume(run_id, tenant_id="acme")
+    print(json.dumps([response.status, response.tool_results[0].error_kind]), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,270 @@
+"""A call runs at most once, and what is said of it is true."""
+
+import asyncio
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+import pytest
+
+import ciel
+from ciel.runtime import RunConflict, RunInfo, RunState
+from ciel_ledger import LedgerError
+
+
+def keyed_call(**options):
+    @ciel.tool(**options)
+    def charge() -> None:
+        """Charge a card."""
+
+    context = ciel.Context(tenant_id="acme", idempotency_key="k")
+    return ciel.Call(charge.as_tool.spec, {}, context, tool=charge.as_tool, keyed=True)
+
+
+def test_a_key_replays_the_stored_result(desk, ledger):
+    first, second = (desk.call(key="k", approval=False) for _ in range(2))
+    assert (second.data, second.text) == (first.data, first.text)
+    assert (first.metadata, second.metadata) == ({}, {"replayed": True})
+    assert [record.replayed for record in ledger.audit(tenant_id="acme")] == [False, True]
+    assert len(desk.refunds) == 1
+    desk.call(key="k", approval=False, tenant_id="globex")
+    assert len(desk.refunds) == 2
+
+
+def test_failures_and_media_replay_too(desk):
+    calls = []
+
+    @ciel.tool
+    def chart(broken: bool) -> list:
+        """Draw a chart."""
+        calls.append(broken)
+        if broken:
+            raise ciel.ToolError("No data.")
+        return ["A chart", ciel.Media(b"\0\xff", "image/png")]
+
+    toolbox = desk.toolbox(chart)
+    for broken in (True, False):
+        first, second = (
+            toolbox.call("chart", {"broken": broken}, idempotency_key=str(broken)) for _ in range(2)
+        )
+        assert (first.text, first.media) == (second.text, second.media)
+        assert first.error_kind == second.error_kind
+    assert calls == [True, False]
+    assert second.media[0].data == b"\0\xff"
+
+
+@pytest.mark.parametrize("other", [{"order": "A2"}, {"user": "u2"}])
+@pytest.mark.parametrize("needs_approval", [True, False])
+def test_a_key_serves_only_the_call_that_first_used_it(desk, other, needs_approval):
+    def refused():
+        result = desk.call(key="k", approval=needs_approval, **other)
+        return result.error_kind == "denied" and "another tool, arguments or user" in result.error
+
+    desk.call(key="k")
+    assert refused()
+    desk.approve()
+    assert refused()
+    assert desk.call(key="k").error is None
+    assert refused()
+    assert desk.refunds == [("A1", 100)]
+
+
+def test_a_finished_call_is_not_put_to_a_person_afterwards(desk, ledger):
+    desk.call(key="k", approval=False)
+    assert desk.call(key="k").metadata == {"replayed": True}
+    assert ledger.pending(tenant_id="acme") == []
+
+
+def test_threads_with_their_own_loops_share_one_ledger(desk):
+    toolbox = desk.toolbox(approval=False)
+
+    async def calls():
+        return await asyncio.gather(
+            *[toolbox.acall("refund", {"order": o}, idempotency_key=o) for o in "ABCDE"]
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        batches = list(pool.map(lambda _: asyncio.run(calls()), range(4)))
+    assert {result.error_kind for batch in batches for result in batch} <= {None, "in_progress"}
+    assert sorted(order for order, _ in desk.refunds) == list("ABCDE")
+    assert len(desk.outcomes(None)) == 20
+
+
+@pytest.mark.anyio
+class TestLeases:
+    async def test_a_live_lease_means_in_progress(self, desk, ledger):
+        assert await ledger.claim(keyed_call(idempotent=True), lease=600) is None
+        assert (
+            await ledger.claim(keyed_call(idempotent=True), lease=1)
+        ).error_kind == "in_progress"
+        assert desk.outcomes() == ["in_progress"]
+
+    async def test_a_late_result_replaces_outcome_unknown(self, desk, ledger):
+        slow = keyed_call()
+        await ledger.claim(slow, lease=0)
+        assert (await ledger.claim(keyed_call(), lease=600)).error_kind == "outcome_unknown"
+        assert desk.outcomes() == ["outcome_unknown"]
+        await ledger.settle(slow, ciel.ToolResult(error="Declined.", error_kind="failed"))
+        assert (await ledger.claim(keyed_call(), lease=600)).error == "Declined."
+        assert desk.outcomes() == ["failed"]
+
+    @pytest.mark.parametrize("option", ["idempotent", "read_only"])
+    async def test_a_safe_call_is_taken_over_and_the_old_holder_is_ignored(self, ledger, option):
+        old, new, third = (keyed_call(**{option: True}) for _ in range(3))
+        await ledger.claim(old, lease=0)
+        assert await ledger.claim(new, lease=600) is None
+        await ledger.settle(old, ciel.ToolResult(error="old", error_kind="failed"))
+        assert (await ledger.claim(third, lease=600)).error_kind == "in_progress"
+        await ledger.settle(new, ciel.ToolResult(error="new", error_kind="failed"))
+        assert (await ledger.claim(third, lease=600)).error == "new"
+
+    @pytest.mark.parametrize("was_safe", [True, False])
+    async def test_a_tool_must_be_safe_to_repeat_both_then_and_now(self, ledger, was_safe):
+        await ledger.claim(keyed_call(idempotent=was_safe), lease=0)
+        answer = await ledger.claim(keyed_call(idempotent=not was_safe), lease=600)
+        assert answer.error_kind == "outcome_unknown"
+
+    async def test_nothing_starts_after_its_approval_expired(self, ledger, expire):
+        call = keyed_call()
+        await ledger.aapprove((await ledger.review(call)).id, tenant_id="acme", by="manager")
+        assert await ledger.review(call)
+        expire()
+        assert (await ledger.claim(call, lease=600)).error_kind == "denied"
+
+    async def test_nothing_starts_again_after_its_approval_expired(self, ledger, expire):
+        call = keyed_call(idempotent=True)
+        await ledger.aapprove((await ledger.review(call)).id, tenant_id="acme", by="manager")
+        await ledger.claim(call, lease=0)
+        expire()
+        assert await ledger.review(call)
+        assert (await ledger.claim(call, lease=600)).error_kind == "outcome_unknown"
+
+    async def test_an_interrupted_call_that_now_needs_approval_stays_unknown(self, ledger):
+        await ledger.claim(keyed_call(idempotent=True), lease=0)
+        call = keyed_call(idempotent=True, approval=True)
+        await ledger.review(call)
+        assert (await ledger.claim(call, lease=600)).error_kind == "outcome_unknown"
+
+    async def test_a_crashed_call_without_a_key_is_not_run_again(self, desk, ledger):
+        def unkeyed(key):
+            call = keyed_call()
+            return attrs.evolve(
+                call, keyed=False, context=attrs.evolve(call.context, idempotency_key=key)
+            )
+
+        await ledger.review(unkeyed("random"))
+        desk.approve()
+        key = (await ledger.review(unkeyed("other"))).idempotency_key
+        assert await ledger.claim(unkeyed(key), lease=0) is None
+        assert (await ledger.review(unkeyed("third"))).idempotency_key == key
+        assert (await ledger.claim(unkeyed(key), lease=600)).error_kind == "outcome_unknown"
+        assert (await ledger.review(unkeyed("fourth"))).verdict == "wait"
+        assert desk.approve().repeats in key
+
+
+@pytest.mark.anyio
+async def test_a_call_cancelled_before_its_tool_began_keeps_its_approval(desk, ledger, monkeypatch):
+    toolbox, claim = desk.toolbox(), ledger.claim
+
+    async def claim_and_be_cancelled(call, *, lease):
+        task.cancel()
+        return await claim(call, lease=lease)
+
+    await toolbox.acall("refund", {"order": "A1"}, tenant_id="acme")
+    desk.approve()
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger, "claim", claim_and_be_cancelled)
+        task = asyncio.create_task(toolbox.acall("refund", {"order": "A1"}, tenant_id="acme"))
+        with pytest.raises(asyncio.CancelledError):
+            await task
+    assert not desk.refunds
+    assert (await toolbox.acall("refund", {"order": "A1"}, tenant_id="acme")).error is None
+    assert desk.outcomes() == ["approval_pending", "cancelled", "ok"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_call_cancelled_half_way_runs_again_only_if_that_is_safe(desk, idempotent):
+    began = asyncio.Event()
+
+    @ciel.tool(idempotent=idempotent)
+    async def sync() -> str:
+        """Copy the orders."""
+        if not began.is_set():
+            began.set()
+            await asyncio.Event().wait()
+        return "copied"
+
+    toolbox = desk.toolbox(sync)
+    task = asyncio.create_task(toolbox.acall("sync", idempotency_key="k"))
+    await began.wait()
+    task.cancel()
+    await asyncio.wait([task])
+    again = await toolbox.acall("sync", idempotency_key="k")
+    assert again.error_kind in ([None] if idempotent else ["cancelled", "outcome_unknown"])
+
+
+@contextlib.contextmanager
+def without_table(sql, table):
+    sql(f"ALTER TABLE {table} RENAME TO away")
+    try:
+        yield
+    finally:
+        sql(f"ALTER TABLE away RENAME TO {table}")
+
+
+def test_without_a_record_only_read_only_tools_run(desk, sql):
+    @ciel.tool(read_only=True)
+    def balance() -> int:
+        """Get the balance."""
+        return 7
+
+    with without_table(sql, "ciel_audit"):
+        assert desk.call(approval=False).error_kind == "denied"
+        assert desk.call(approval=False, key="k").error_kind == "denied"
+        assert desk.toolbox(balance).call("balance").data == 7
+    assert not desk.refunds
+    assert desk.call(approval=False, key="k").error is None
+
+
+@pytest.mark.parametrize("table", ["ciel_approvals", "ciel_audit"])
+def test_an_outage_during_a_resume_loses_no_approval(desk, sql, table):
+    run = desk.start()
+    desk.approve()
+    with without_table(sql, table), pytest.raises(LedgerError):
+        desk.resume(run)
+    assert not desk.refunds
+    assert desk.resume(run).tool_results[0].data == {"refunded": 100}
+
+
+def test_a_result_outlasts_a_short_outage(desk, sql):
+    recovery = threading.Timer(0.05, sql, ["ALTER TABLE away RENAME TO ciel_calls"])
+
+    @ciel.tool
+    def charge() -> str:
+        """Charge a card."""
+        sql("ALTER TABLE ciel_calls RENAME TO away")
+        recovery.start()
+        return "charged"
+
+    toolbox = desk.toolbox(charge)
+    toolbox.call("charge", idempotency_key="k")
+    recovery.join()
+    assert toolbox.call("charge", idempotency_key="k").data == "charged"
+
+
+@pytest.mark.anyio
+async def test_a_run_is_saved_only_over_the_expected_version(ledger):
+    state = RunState(RunInfo(run_id="r", tenant_id="acme", metadata={"big": "x" * 3_000_000}), ())
+    with pytest.raises(RunConflict):
+        await ledger.save(state, expected_version=0)
+    await ledger.save(state, expected_version=None)
+    with pytest.raises(RunConflict):
+        await ledger.save(state, expected_version=None)
+    rivals = [attrs.evolve(state, version=1, turn=turn) for turn in range(4)]
+    saves = [ledger.save(rival, expected_version=0) for rival in rivals]
+    errors = await asyncio.gather(*saves, return_exceptions=True)
+    assert sum(isinstance(error, RunConflict) for error in errors) == 3
+    assert await ledger.load("r", tenant_id="acme") == rivals[errors.index(None)]
+    assert await ledger.load("r", tenant_id=None) is None
