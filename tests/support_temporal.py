@@ -99,11 +99,14 @@ def agent_in(folder):
         while gate and not (folder / gate).exists():
             await asyncio.sleep(0.05)
 
-    @bank.tool(timeout=5)
-    async def charge(order: str, ctx: ciel.Context, gate: str = "") -> str:
+    async def hang_if_doomed():
+        await at_gate("never" if (folder / f"doomed-{os.getpid()}").exists() else "")
+
+    @bank.tool(timeout=4)
+    async def charge(order: str, ctx: ciel.Context) -> str:
         """Take the money."""
         note("charge", order, ctx)
-        await at_gate(gate)
+        await hang_if_doomed()
         return f"charged {order}"
 
     @bank.tool(approval=True)
@@ -112,11 +115,11 @@ def agent_in(folder):
         note("refund", order, ctx)
         return f"refunded {order} with {settings.api_key.get_secret_value()}"
 
-    @bank.tool(read_only=True, timeout=5)
-    async def look(order: str, ctx: ciel.Context, gate: str = "") -> str:
+    @bank.tool(read_only=True, timeout=4)
+    async def look(order: str, ctx: ciel.Context) -> str:
         """Look an order up."""
         note("look", order, ctx)
-        await at_gate(gate)
+        await hang_if_doomed()
         return f"found {order}"
 
     @bank.tool
@@ -171,11 +174,16 @@ class Shop:
     def spawn(self, *options):
         """Start `ciel worker`, and give its process. `process.log` is the file of its output."""
         log = self.folder / f"worker-{len(self._processes)}.log"
+        variables = {
+            "PYTHONPATH": str(Path(__file__).parent),
+            "PYTHONDONTWRITEBYTECODE": "",  # Compiling the libraries is most of a worker's start.
+            "PYTHONPYCACHEPREFIX": str(self.folder.parent / "bytecode"),
+        }
         with open(log, "w") as output:
             process = subprocess.Popen(
                 [sys.executable, "-m", "ciel_cli", "worker", *(options or ["--agent=app:agent"])],
                 cwd=self.folder,
-                env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)},
+                env=os.environ | variables,
                 stdout=output,
                 stderr=output,
             )

@@ -32,7 +32,7 @@ _LASTING = (
     ciel.UnknownRun,
     ciel.UnknownTenant,
 )
-_LONGEST_PAUSE = 15
+_LONGEST_PAUSE = 3
 _SPARE_SECONDS = 600
 
 
@@ -85,7 +85,7 @@ class Activities:
         return await self._next(state)
 
     async def _result(self, state: RunState, position: int) -> ciel.ToolResult:
-        """Outwait a claim of another worker, until that one settles it or its lease ends."""
+        """Outwait full slots, or another worker's claim until it is settled or its lease ends."""
         pause = 1
         while True:
             result = (await self._agent.steps.call(state, [position]))[position]
@@ -161,7 +161,8 @@ class Activities:
     async def _report(self, job: Job, error: Exception, *, is_final: bool) -> None:
         what = _describe(error)
         then = "The run has failed" if is_final else "It will be tried again"
-        _log.warning("A step of the run %s failed. %s. %s", job.run_id, then, what)
+        trace = "" if isinstance(error, ciel.CielError) else _frames(error)
+        _log.warning("A step of the run %s failed. %s. %s%s", job.run_id, then, what, trace)
         if is_final:
             with contextlib.suppress(Exception):  # The ledger may be what failed.
                 state = await self._runs.load(job.run_id, job.tenant_id)
@@ -208,3 +209,8 @@ def _describe(error: Exception) -> str:
         return f"{type(error).__name__}: {error}"
     last = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} was raised in {last.filename}, line {last.lineno}."
+
+
+def _frames(error: Exception) -> str:
+    lines = traceback.format_tb(error.__traceback__)
+    return "".join(["\nTraceback (most recent call last):\n", *lines]).rstrip()
