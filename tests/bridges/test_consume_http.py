@@ -80,6 +80,27 @@ def test_a_server_with_sessions_is_used_across_its_restart():
     assert calls == [(1, 2), (3, 4)]
 
 
+def test_a_reply_that_breaks_off_is_not_asked_for_again():
+    calls = []
+    app = sdk_server(calls).streamable_http_app()
+
+    async def flaky(scope, receive, send):
+        async def send_or_break(message):
+            if calls == [(1, 2)] and message["type"] == "http.response.body":
+                raise ConnectionResetError
+            await send(message)
+
+        await app(scope, receive, send_or_break)
+
+    with (
+        hosted(flaky) as url,
+        ciel.Toolbox(toolsets=[mcp_toolset("counter", url=f"{url}/mcp")]) as toolbox,
+    ):
+        assert toolbox.call("add", {"a": 1, "b": 2}).error_kind == "outcome_unknown"
+        assert toolbox.call("add", {"a": 3, "b": 4}).text == "7"
+    assert calls == [(1, 2), (3, 4)]
+
+
 def test_the_older_sse_transport():
     with hosted(sdk_server([]).sse_app()) as url:
         config = {"mcp": {"counter": {"url": f"{url}/sse", "type": "sse"}}}

@@ -88,6 +88,7 @@ def test_a_crash_is_told_and_the_server_restarts_without_repeating_the_call():
     assert journal() == ["start", "crash", "start", "about"]
 
 
+@pytest.mark.slow
 def test_a_crash_is_noticed_although_a_child_holds_the_pipes():
     with unruly() as toolbox:
         child = int(toolbox.call("spawn").text)
@@ -119,6 +120,11 @@ def test_a_wrong_command_names_the_mend(command, problem):
 def test_a_misspelt_choice_of_tools_is_an_error():
     with unruly(tools=["abuot"]) as toolbox, pytest.raises(ciel.PluginError, match="mean 'about'"):
         toolbox.specs()
+
+
+def test_a_server_that_knows_only_the_newer_protocol():
+    with unruly("--newer") as toolbox:
+        assert toolbox.call("big", {"size": 1}).text == "ñ"
 
 
 def test_a_silent_server_is_given_up():

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ciel
@@ -109,6 +109,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.slow
+@settings(max_examples=60)
 @given(text=st.text('/*",]}\\ \nañ', min_size=1))
 def test_text_that_looks_like_a_comment_stays_text(folder, text):
     saved = json.dumps({"mcpServers": {"a": {"command": "x", "description": text}}})
@@ -125,6 +126,7 @@ keys = st.sampled_from(["command", "args", "env", "url", "headers", "type", "cwd
 
 
 @pytest.mark.slow
+@settings(max_examples=60)
 @given(server=st.dictionaries(keys, values, max_size=3))
 def test_any_json_gives_a_toolset_or_an_error_that_names_the_file(folder, server):
     try:

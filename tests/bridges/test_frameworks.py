@@ -9,11 +9,14 @@ import importlib.util
 
 import pydantic
 import pytest
+from starlette.responses import JSONResponse
+from starlette.routing import Route, Router
 
 import ciel
 import ciel_bridges
 from ciel.runtime import Tool, ToolRegistry, ToolSpec
-from support import missing
+from support import ROOT, missing
+from support_bridges import hosted
 
 pytestmark = pytest.mark.slow
 
@@ -221,3 +224,22 @@ def test_openai_agents_must_be_told_the_tenants_of_a_source():
     with pytest.raises(ciel.TenantRequired, match="tenants="):
         ciel_bridges.for_openai_agents(toolbox, tenant_id=str)
     assert len(ciel_bridges.for_openai_agents(toolbox, tenant_id=str, tenants=["globex"])) == 2
+
+
+def test_the_documented_loop_on_a_bare_vendor_sdk(toolbox, monkeypatch, capsys):
+    need("openai")
+
+    async def complete(request):
+        last = (await request.json())["messages"][-1]
+        call = {"name": "forecast", "arguments": '{"city": "Lima"}'}
+        asking = {"tool_calls": [{"id": "c0", "type": "function", "function": call}]}
+        message = {"content": last["content"]} if last["role"] == "tool" else asking
+        return JSONResponse({"choices": [{"message": {"role": "assistant", **message}}]})
+
+    page = (ROOT / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    example = page.rpartition("```python no-run\n")[2].partition("```")[0]
+    with hosted(Router([Route("/chat/completions", complete, methods=["POST"])])) as url:
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        exec(example, {"toolbox": toolbox})
+    assert capsys.readouterr().out.startswith("Lima in metric for acme")

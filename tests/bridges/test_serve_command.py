@@ -9,6 +9,8 @@ import anyio
 import pytest
 from mcp import Client, StdioServerParameters
 
+import ciel
+from ciel_bridges import mcp_toolset
 from support import run
 from support_bridges import PROTOCOLS, SERVE, SERVERS, served_by_command, until
 
@@ -70,6 +72,15 @@ def test_a_terminated_server_closes_its_resources(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_terminated_http_server_closes_its_resources(tmp_path):
+    with served_by_command(*NOISY[len(SERVE) :], cwd=tmp_path) as url:
+        server = mcp_toolset("noisy", url=url, timeout=2)
+        with ciel.Toolbox(toolsets=[server]) as toolbox:
+            assert toolbox.call("wait").error_kind in ("timeout", "outcome_unknown")
+    assert {path.name for path in tmp_path.iterdir()} == {"server.log", "cancelled", "closed"}
+
+
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 async def test_the_client_of_the_sdk_over_stdio(protocol, tmp_path):
@@ -114,6 +125,7 @@ def test_the_official_conformance_suite(node_programs, tmp_path):
         assert list(filter(None, pool.map(failure, SCENARIOS))) == []
 
 
+@pytest.mark.slow
 def test_a_configured_server_costs_no_import_until_it_is_used():
     script = """
 import sys, ciel, ciel_bridges

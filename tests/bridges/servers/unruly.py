@@ -16,6 +16,8 @@ def note(text):
 
 
 def send(**message):
+    if "--newer" in sys.argv and "result" in message:
+        message["result"] |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
     print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
 
 
@@ -69,6 +71,10 @@ for line in sys.stdin:
         sys.exit(3)
     elif "--mute" in sys.argv:
         continue
+    elif method == "initialize" and "--newer" in sys.argv:
+        send(id=id, error={"code": -32601, "message": "There is no handshake any more"})
+    elif method == "server/discover":
+        send(id=id, result={"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}})
     elif method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "unruly", "version": "1"}}
         send(id=id, result={"protocolVersion": "2025-06-18", **about})

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -40,7 +40,7 @@ Seconds = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 
 class Additions(ciel.Settings):
-    """`[settings.NAME]`. The program and the address are not here: no tenant may change them."""
+    """`[settings.NAME]`. The command and the address are the same for every tenant."""
 
     args: list[Text] = pydantic.Field(default=[], repr=False, exclude=True)
     env: dict[str, Text] = pydantic.Field(default={}, repr=False, exclude=True)
@@ -89,17 +89,21 @@ class Definition(Table):
                 merged[key] = getattr(self, key) | table[key]
         return merged
 
-    def for_tenant(self, tenant_id: str | None, additions: Additions) -> Self:
+    def for_tenant(self, tenant_id: str | None, additions: Additions, folder: Path) -> Self:
+        """With a tenant's additions and id filled in. A folder of its own is made if need be."""
         segment = tenant_segment(tenant_id)
 
         def placed(text: str) -> str:
             return text.replace(TENANT, segment)
 
+        cwd = folder / Path(placed(self.cwd or ".")).expanduser()
+        if TENANT in (self.cwd or ""):
+            cwd.mkdir(parents=True, exist_ok=True)
         changes = {
             "args": [placed(arg) for arg in (*self.args, *additions.args)],
             "env": {k: placed(v) for k, v in (self.env | additions.env).items()},
             "headers": {k: placed(v) for k, v in (self.headers | additions.headers).items()},
-            "cwd": self.cwd and placed(self.cwd),
+            "cwd": str(cwd),
             "url": self.url and placed(self.url),
         }
         return self.model_copy(update=changes)

@@ -70,15 +70,13 @@ class Process(asyncio.SubprocessProtocol):
     async def _start(self) -> None:
         definition = self._definition
         environment = get_default_environment() | definition.env
-        cwd = self._folder / os.path.expanduser(definition.cwd or ".")
         program = _find(definition.command or "", self._folder, environment.get("PATH"))
         try:
-            cwd.mkdir(parents=True, exist_ok=True)
             await self._loop.subprocess_exec(
                 lambda: self,
                 program,
                 *definition.args,
-                cwd=cwd,
+                cwd=definition.cwd,
                 env=environment,
                 start_new_session=True,
             )
@@ -169,13 +167,11 @@ def _find(command: str, folder: Path, path: str | None) -> str:
     wanted = os.path.expanduser(command)
     if program := shutil.which(folder / wanted if os.path.dirname(wanted) else wanted, path=path):
         return os.path.abspath(program)
-    # Only the first word is quoted, because the rest of a whole command line may hold a secret.
-    name, *rest = command.split() or [command]
-    if rest and not os.path.dirname(name):
-        raise ciel.ToolError(
-            f"Its command must be a program alone. Put what follows {name} in args."
-        )
-    raise ciel.ToolError(f"Its command {name!r} was not found. Install it, or give its full path.")
+    # No more than the program is quoted, because a whole command line may hold a secret.
+    name, has_more, _ = command.partition(" -" if os.path.isabs(wanted) else " ")
+    mend = f"Put what follows {name} in args" if has_more else "Install it, or give its full path"
+    what = "must be a program alone" if has_more else f"{name!r} was not found"
+    raise ciel.ToolError(f"Its command {what}. {mend}.")
 
 
 def _message(line: str) -> SessionMessage | None:

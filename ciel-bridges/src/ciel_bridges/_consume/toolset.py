@@ -55,7 +55,8 @@ def toolset_of(name: str, definition: Definition, folder: Path) -> ciel.Toolset:
         require("mcp")
         # The SDK takes about a second to import, and other tenants' calls share this loop.
         module = await asyncio.to_thread(importlib.import_module, f"{__package__}.link")
-        link = module.Link(name, definition.for_tenant(context.tenant_id, settings), folder)
+        own = definition.for_tenant(context.tenant_id, settings, folder)
+        link = module.Link(name, own, folder)
         try:
             yield link
         finally:

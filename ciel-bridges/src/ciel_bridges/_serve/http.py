@@ -1,9 +1,11 @@
 """Serving many clients over streamable HTTP."""
 
 import contextlib
+import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
+import threading
+from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
@@ -63,10 +65,21 @@ def serve_http(
         ws="none",
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
-    with _listen(host, port) as listener:
+    server = uvicorn.Server(settings)
+    with _listen(host, port) as listener, _surviving_termination(server):
         address = f"[{host}]" if ":" in host else host
         print(f"Serving MCP at http://{address}:{listener.getsockname()[1]}/mcp", file=sys.stderr)
-        uvicorn.Server(settings).run([listener])
+        server.run([listener])
+
+
+@contextlib.contextmanager
+def _surviving_termination(server: uvicorn.Server) -> Iterator[None]:
+    """Uvicorn raises SIGTERM again when it has stopped, which would leave resources unclosed."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, server.handle_exit)
+            stack.callback(signal.signal, signal.SIGTERM, earlier)
+        yield
 
 
 def _listen(host: str, port: int) -> socket.socket:
