@@ -4,7 +4,6 @@ Two new environments get the core, the CLI and one toolset from the template; th
 more. Each case is a new process, and the environments take turns, so that both meet the same noise.
 """
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from cookiecutter.main import cookiecutter
 
 ROOT = Path(__file__).resolve().parent.parent
 UNUSED = 50
-ROUNDS = 21
+ROUNDS = 15
 FIRST_CALL = """
 import ciel
 assert ciel.Toolbox(toolsets=["used"]).call("count_words", {"text": "hi"}).error is None
@@ -71,12 +70,12 @@ def main():
         lean = environment(folder / "lean", wheels[:-UNUSED])
         crowded = environment(folder / "crowded", wheels)
 
-        print(f"| Median of {ROUNDS} | 1 toolset | {UNUSED} more | Added |\n|---|--:|--:|--:|")
+        print(f"| Fastest of {ROUNDS} | 1 toolset | {UNUSED} more | Added |\n|---|--:|--:|--:|")
         for name, command in CASES.items():
             pairs = [
                 (milliseconds(lean, command), milliseconds(crowded, command)) for _ in range(ROUNDS)
             ]
-            without, crowd = map(statistics.median, zip(*pairs, strict=True))
+            without, crowd = map(min, zip(*pairs, strict=True))
             print(f"| {name} | {without:.0f} ms | {crowd:.0f} ms | {crowd / without - 1:.1%} |")
 
 

@@ -111,8 +111,8 @@ def cli():
     """Run `ciel` in this process. It must exit with `code`, and never with a traceback."""
     main = entry_points(group="console_scripts")["ciel"].load()
 
-    def cli(*words, code=0, **options):
-        result = CliRunner().invoke(main, words, catch_exceptions=False, **options)
+    def cli(*words, code=0, charset="utf-8", **options):
+        result = CliRunner(charset).invoke(main, words, catch_exceptions=False, **options)
         assert result.exit_code == code, result.output
         if "--json" in words and result.stdout:
             result.data = json.loads(result.stdout)

@@ -30,6 +30,11 @@ def test_arguments_from_stdin(cli, tools, encoding):
     assert cli("call", "echo", "-", *tools, input=sent).stdout == "Logroño\n"
 
 
+def test_json_is_exact_in_a_narrow_code_page(cli, tools):
+    result = cli("call", "echo", "text=año 😀", *tools, "--json", charset="cp1252")
+    assert result.data["data"] == "año 😀"
+
+
 def test_endless_stdin_is_refused(cli, tools):
     assert "16 MiB" in cli("call", "echo", "-", *tools, input=b" " * 2**25, code=2).stderr
 

@@ -99,6 +99,12 @@ def test_every_tenant_is_checked(cli, check, tools, write):
     assert "Errors: 0." in cli("check", *tools, "--tenant", "fine").stdout
 
 
+def test_a_hosted_model_without_its_key(check, write):
+    write("ciel.toml", 'model = "openai:x"')
+    assert "Set OPENAI_API_KEY" in check(env={"OPENAI_API_KEY": None})
+    assert check(env={"OPENAI_API_KEY": "k"}) == ""
+
+
 def test_a_missing_setting(check, write):
     source = """
         import ciel
@@ -128,7 +134,11 @@ def test_an_unknown_toolset(check):
         (["file", "shell"], 'deny = ["file_write", "file_edit"]', "is denied"),
         (["file", "shell"], 'approval = ["file_write"]', "needs approval"),
         (["builtins"], "settings.file.read_only = true", "is denied"),
-        (["file", "shell"], 'deny = ["file_write"]\nsettings.shell.root = "."', "is denied"),
+        (
+            ["file", "shell"],
+            'deny = ["file_write"]\nsettings.shell = {root = "apart", sandbox = "none"}',
+            "is denied",
+        ),
         (["file", "shell"], 'deny = ["file_write"]\nsettings.shell.root = "apart"', None),
         (["file", "shell"], 'deny = ["file_write"]\napproval = ["shell"]', None),
         (["builtins"], "", None),

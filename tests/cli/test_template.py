@@ -1,3 +1,4 @@
+import compileall
 import json
 import os
 import shutil
@@ -72,7 +73,10 @@ def test_cookiecutter_asks_one_question_and_refuses_without_a_traceback(folder):
 def test_from_nothing_to_a_tested_toolset_in_a_clean_environment(clean_environment, wheels, write):
     run(*UV, "build", ROOT / "ciel-cli", "--out-dir", "dist")  # The wheel is built from the sdist.
     bin = clean_environment("ciel-core", next(Path("dist").absolute().glob("*.whl")), "pytest")
+    (template,) = bin.parent.glob("lib/*/site-packages/ciel_cli/_template")
+    compileall.compile_dir(template, quiet=2)  # As pip does.
     run(bin / "ciel", "new", "Año", "nuevo")
+    assert not list(Path("ciel-ano-nuevo").rglob("*.pyc"))
     assert wheels["ciel-core"].as_uri() in Path("ciel-ano-nuevo/tox.ini").read_text()
     assert Path("ciel-ano-nuevo/.gitignore").exists()
 

@@ -51,8 +51,7 @@ class Live:
     @property
     def approver(self) -> Callable[[ciel.Call], Any] | None:
         """None without a terminal: the core then denies the call, or leaves it to an inbox."""
-        has_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
-        return self._approve if has_terminal else None
+        return self._approve if sys.stdin.isatty() and sys.stderr.isatty() else None
 
     def tell(self, event: object) -> None:
         """Queue an event of `ciel.events`. Safe from any thread."""

@@ -28,7 +28,7 @@ _MISTAKES = (ciel.ConfigError, ciel.DefinitionError, ciel.TenantRequired, ciel.U
 _SIBLINGS = {
     "mcp": "'./ciel-bridges[mcp]'",
     "worker": "./ciel-ledger ./ciel-temporal",
-    **dict.fromkeys(["approvals", "audit", "resume"], "./ciel-ledger"),
+    **dict.fromkeys(["approvals", "audit", "ledger", "resume"], "./ciel-ledger"),
 }
 
 
@@ -120,6 +120,7 @@ class _LogHandler(logging.Handler):
 @click.pass_context
 def main(context: click.Context, verbose: bool) -> None:
     """List, call, check and create tools, and let a model use them."""
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # A daemon may have closed it.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A narrow code page must not end a run.
             stream.reconfigure(errors="backslashreplace")

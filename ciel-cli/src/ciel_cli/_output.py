@@ -56,7 +56,10 @@ def print_text(text: str, *, err: bool = False) -> None:
 
 def print_json(data: Any) -> None:
     """Print indented JSON. A value without a JSON form, such as a date, is printed as text."""
-    click.echo(as_json(data, indent=2))
+    text = as_json(data, indent=2)
+    if not (sys.stdout.encoding or "utf").lower().startswith("utf"):
+        text = json.dumps(data, indent=2, default=str)  # In ASCII, which any code page holds.
+    click.echo(text)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -110,11 +110,12 @@ def pass_setup(
 
 def options_given() -> Iterator[str]:
     """The usual options of the running command, as words for a command that goes on from it."""
-    context = click.get_current_context(silent=True)
-    for option in context.command.params if context else ():
-        given = context.params.get(option.name) if context and option.name in _OPTIONS else None
-        for value in given if isinstance(given, tuple) else filter(None, [given]):
-            yield from (option.opts[0], str(value))
+    if (context := click.get_current_context(silent=True)) is None:
+        return
+    for option in context.command.params:
+        if option.name in (*_OPTIONS, "instructions") and (given := context.params[option.name]):
+            for value in given if isinstance(given, tuple) else [given]:
+                yield from (option.opts[0], str(value))
 
 
 def complete_toolset(_: click.Context, __: click.Parameter, typed: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,11 @@ from ciel_cli._setup import Setup
 _ANYONE_ELSE = "any-other-tenant"
 _NO_MODEL = "none"
 _FILE_WRITERS = ("file_write", "file_edit")
+_KEY_VARIABLES = {
+    "openai": ["OPENAI_API_KEY"],
+    "anthropic": ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"],
+    "gemini": ["GEMINI_API_KEY", "GOOGLE_API_KEY"],
+}
 
 
 class ConfigCheck:
@@ -62,6 +68,9 @@ class ConfigCheck:
             yield from _check_shell(subject, tools, settings)
         if settings.keys() == owners:
             model = self._models.of(toolbox, tenant_id)
+            if variable := self._models.missing_key():
+                message = f"The model {model} has no key."
+                yield Finding("warning", subject, message, f"Set {variable}, or model.api_key.")
             count = f"{len(tools)} tool{'' if len(tools) == 1 else 's'}"
             yield Finding("ok", subject, f"{count}, model: {model}.")
 
@@ -140,3 +149,10 @@ class _ModelSpy:
         if scheme != _NO_MODEL and len(toolbox.plugins.ask("ciel_provider", **self._asked)) == 1:
             Plugins([scheme], group="ciel.providers").ask("ciel_provider", **self._asked)
         return f"{scheme}:{model}" if model else str(scheme)
+
+    def missing_key(self) -> str | None:
+        """The variable from which that model would take its key, if it is not set."""
+        variables = _KEY_VARIABLES.get(self._asked["scheme"])
+        if not variables or self._asked["api_key"] is not None or self._asked["base_url"]:
+            return None
+        return None if any(map(os.environ.get, variables)) else variables[0]

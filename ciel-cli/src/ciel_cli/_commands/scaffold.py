@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -48,6 +49,8 @@ def new(words: tuple[str, ...], output_dir: Path) -> None:
             raise ciel.ConfigError(str(error)) from None
 
     folder = output_dir / Path(made).name
+    for cache in list(folder.rglob("__pycache__")):  # pip compiles the template as it installs it.
+        shutil.rmtree(cache)
     # Without a slash, pip would look the name up in a registry.
     path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
     toolset = folder.name.removeprefix("ciel-")
