@@ -125,6 +125,21 @@ class TestLeases:
         answer = await ledger.claim(keyed_call(idempotent=not was_safe), lease=600)
         assert answer.error_kind == "outcome_unknown"
 
+    async def test_a_late_result_never_answers_a_new_use_of_its_key(self, ledger):
+        slow = keyed_call()
+        other = attrs.evolve(slow, context=attrs.evolve(slow.context, user="u2"))
+        await ledger.claim(slow, lease=0)
+        await ledger.aerase(tenant_id="acme")
+        await ledger.claim(other, lease=600)
+        await ledger.settle(slow, ciel.ToolResult(error="Declined.", error_kind="failed"))
+        assert (await ledger.claim(other, lease=600)).error_kind == "in_progress"
+
+    async def test_releasing_a_second_attempt_does_not_forget_the_first(self, ledger):
+        await ledger.claim(keyed_call(idempotent=True), lease=0)
+        await ledger.claim(second := keyed_call(idempotent=True), lease=600)
+        await ledger.release(second)
+        assert (await ledger.claim(keyed_call(), lease=600)).error_kind == "outcome_unknown"
+
     async def test_nothing_starts_after_its_approval_expired(self, ledger, expire):
         call = keyed_call()
         await ledger.aapprove((await ledger.review(call)).id, tenant_id="acme", by="manager")

@@ -55,6 +55,8 @@ def test_the_ledgers_table(tmp_path, monkeypatch):
         ({"url": "ciel.db"}, "sqlite:///PATH"),
         ({"url": "sqlite://"}, "needs a file"),
         ({"url": "sqlite:///:memory:"}, "needs a file"),
+        ({"url": "sqlite:///\ud800.db"}, "plainer name"),
+        ({"url": "sqlite:///\0.db"}, "plainer name"),
         ({"url": "mysql://127.0.0.1/ciel"}, "cannot use 'mysql'"),
         ({"approval_ttl": 7}, '"7d"'),
         ({"approval_ttl": "0s"}, "above zero"),

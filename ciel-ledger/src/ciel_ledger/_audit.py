@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args, get_type_hints
 
 import attrs
 import sqlalchemy as sa
@@ -17,19 +17,8 @@ from ciel_ledger._values import AuditRecord, Tenants
 PAGE = 500
 _ERROR_CHARS = 2000
 _FINISH = audit.update().where(audit.c.id == sa.bindparam("record"))
-OUTCOMES = (
-    "ok",
-    "unknown_tool",
-    "invalid_arguments",
-    "denied",
-    "approval_pending",
-    "in_progress",
-    "busy",
-    "failed",
-    "timeout",
-    "cancelled",
-    "outcome_unknown",
-)
+_ERROR_KIND, _ = get_args(get_type_hints(ciel.ToolResult)["error_kind"])
+OUTCOMES: tuple[str, ...] = ("ok", *get_args(_ERROR_KIND))
 
 
 class Filters(TypedDict, total=False):

@@ -33,16 +33,41 @@ _UNKNOWN = ToolResult(
     error_kind="outcome_unknown",
 )
 _LONGEST_LEASE = timedelta(days=36500).total_seconds()
-_HELD = _identity.THE_CALL & (calls.c.attempt == sa.bindparam("holder"))
+
+
+@attrs.frozen
+class Hold:
+    """One attempt at one call. It matches the call's row for as long as it is the latest."""
+
+    tenant_id: str | None
+    key_hash: str
+    fingerprint: str
+    attempt: int
+
+    def update(self, tx: Transaction, **values: object) -> None:
+        tx.sql.execute(_UPDATE_HELD, self._as_parameters() | values)
+
+    def delete(self, tx: Transaction) -> None:
+        tx.sql.execute(calls.delete().where(_HELD), self._as_parameters())
+
+    def _as_parameters(self) -> dict[str, Any]:
+        return {f"held_{name}": value for name, value in attrs.asdict(self).items()}
+
+
+_HELD = sa.and_(*[calls.c[f.name] == sa.bindparam(f"held_{f.name}") for f in attrs.fields(Hold)])
 _UPDATE_HELD = calls.update().where(_HELD)
 
 
 @attrs.frozen
 class Claim:
-    """The right to run a call. `attempt` is None for a call that nobody can repeat."""
+    """The right to run a call. A call whose key cannot come again needs no `hold`."""
 
     record_id: int
-    attempt: int | None
+    hold: Hold | None
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        return ("call", self.hold.tenant_id, self.hold.key_hash) if self.hold else ()
 
 
 def claim(
@@ -68,38 +93,38 @@ def claim(
         if instead:
             return instead
 
-        attempt = begun.attempt + 1 if begun else 1
-        held = {"attempt": attempt, "claimed_at": tx.now, "lease_until": tx.now + lease}
+        hold = Hold(tenant_id, key_hash, fingerprint, begun.attempt + 1 if begun else 1)
+        times = {"claimed_at": tx.now, "lease_until": tx.now + lease}
         if begun:
-            tx.sql.execute(_UPDATE_HELD, _holder(call, begun.attempt) | held)
+            _hold_of(begun).update(tx, attempt=hold.attempt, **times)
         else:
-            known_as = {"tenant_id": tenant_id, "key_hash": key_hash, "fingerprint": fingerprint}
             about = {"run_id": call.run_id, "repeatable": _is_repeatable(call)}
-            tx.sql.execute(calls.insert(), known_as | about | held)
+            tx.sql.execute(calls.insert(), attrs.asdict(hold) | about | times)
         if approval and approval.status == "pending":
             this = is_approval(approval.id, tenant_id)
             tx.sql.execute(approvals.update().where(this).values(status="withdrawn"))
         granted = approval if approval and approval.status == "approved" else None
-        return Claim(_audit.begin(tx, call, lease, granted), attempt)
+        return Claim(_audit.begin(tx, call, lease, granted), hold)
 
 
 def settle(database: Database, call: ciel.Call, claim: Claim, result: ToolResult) -> None:
-    with database.write(*_subject(call, claim)) as tx:
+    stays_open = result.error_kind in ("cancelled", "outcome_unknown") and _is_repeatable(call)
+    with database.write(*claim.subject) as tx:
         _audit.finish(tx, claim.record_id, result)
-        if claim.attempt:
-            is_cut_short = result.error_kind in ("cancelled", "outcome_unknown")
-            stays_open = is_cut_short and _is_repeatable(call)
-            ending = {"lease_until": tx.now, "result": None if stays_open else result.to_dict()}
-            tx.sql.execute(_UPDATE_HELD, _holder(call, claim.attempt) | ending)
+        if claim.hold:
+            claim.hold.update(
+                tx, lease_until=tx.now, result=None if stays_open else result.to_dict()
+            )
 
 
-def release(database: Database, call: ciel.Call, claim: Claim) -> None:
+def release(database: Database, claim: Claim) -> None:
     """Undo a claim whose tool never began."""
-    with database.write(*_subject(call, claim)) as tx:
-        if claim.attempt == 1:
-            tx.sql.execute(calls.delete().where(_HELD), _holder(call, 1))
-        elif claim.attempt:  # An earlier attempt did begin.
-            tx.sql.execute(_UPDATE_HELD, _holder(call, claim.attempt) | {"lease_until": tx.now})
+    if claim.hold:
+        with database.write(*claim.subject) as tx:
+            if claim.hold.attempt == 1:
+                claim.hold.delete(tx)
+            else:  # An earlier attempt did begin.
+                claim.hold.update(tx, lease_until=tx.now)
 
 
 def _earlier(
@@ -114,7 +139,7 @@ def _earlier(
         return None
     else:
         result = _UNKNOWN  # Stored, because the call counts as ended once that has been said.
-        tx.sql.execute(_UPDATE_HELD, _holder(call, begun.attempt) | {"result": result.to_dict()})
+        _hold_of(begun).update(tx, result=result.to_dict())
     return result.replace(metadata={**result.metadata, "replayed": True})
 
 
@@ -136,11 +161,5 @@ def _is_repeatable(call: ciel.Call) -> bool:
     return call.tool is not None and (call.tool.idempotent or call.tool.read_only)
 
 
-def _subject(call: ciel.Call, claim: Claim) -> tuple[object, ...]:
-    context = call.context
-    return ("call", context.tenant_id, hashed(context.idempotency_key)) if claim.attempt else ()
-
-
-def _holder(call: ciel.Call, attempt: int) -> dict[str, Any]:
-    context = call.context
-    return {"tenant": context.tenant_id, "key": hashed(context.idempotency_key), "holder": attempt}
+def _hold_of(row: sa.Row[Any]) -> Hold:
+    return Hold(row.tenant_id, row.key_hash, row.fingerprint, row.attempt)

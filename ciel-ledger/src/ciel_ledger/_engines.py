@@ -38,7 +38,17 @@ def read_url(given: str | os.PathLike[str] | sa.URL, folder: Path) -> sa.URL:
         raise ciel.ConfigError(f"The ledger cannot use {url.drivername!r}. {_FORMS}")
     if url.database in (None, "", ":memory:") or url.host or url.query:
         raise ciel.ConfigError('A ledger on SQLite needs a file, such as "sqlite:///ciel.db".')
-    return sa.URL.create("sqlite", database=str(folder / Path(url.database or "").expanduser()))
+    return sa.URL.create("sqlite", database=_file_name(url.database or "", folder))
+
+
+def _file_name(written: str, folder: Path) -> str:
+    path = os.path.join(folder, os.path.expanduser(written))
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in os.fsencode(path):
+            return path
+    raise ciel.ConfigError(
+        f"No file can be named {written!a} here. Use a UTF-8 locale, or a plainer name."
+    )
 
 
 def shown(url: sa.URL) -> str:

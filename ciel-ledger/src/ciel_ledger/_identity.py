@@ -32,8 +32,7 @@ def _by_key(table: sa.Table) -> sa.ColumnElement[bool]:
     return (table.c.tenant_id == sa.bindparam("tenant")) & (table.c.key_hash == sa.bindparam("key"))
 
 
-THE_CALL = _by_key(calls)
-_CALL = calls.select().where(THE_CALL)
+_CALL = calls.select().where(_by_key(calls))
 _APPROVAL = approvals.select().where(_by_key(approvals)).with_for_update()
 
 

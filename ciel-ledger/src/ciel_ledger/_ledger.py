@@ -200,7 +200,7 @@ class Ledger:
 
     async def release(self, call: ciel.Call) -> None:
         """Give up the claim on a call whose tool never began."""
-        await self._in_thread(_claims.release, self._database, call, self._claims[call])
+        await self._in_thread(_claims.release, self._database, self._claims[call])
 
     async def _observe(self, call: ciel.Call, result: ciel.ToolResult) -> None:
         if call not in self._recorded:
