@@ -304,3 +304,17 @@ def test_each_tenant_has_its_model_and_no_key_follows_to_another_address(monkeyp
         "two m None None",
         "one small '' here",
     ]
+
+
+def test_a_history_is_brought_into_shape():
+    dangling = {"role": "assistant", "tool_calls": [call("a")]}
+    response = agent("ok").run("Go on", history=[{"role": "user", "content": "Hi"}, dangling])
+    assert response.messages[1].tool_calls[0].arguments == {"text": "hi"}
+    assert_every_call_is_answered(response.messages)
+
+
+def test_a_tool_cannot_make_the_run_wait():
+    def nested():
+        return ciel.ToolResult(error="Waiting.", error_kind="approval_pending")
+
+    assert agent(tool_call("nested"), "ok", tools=[nested]).run("Go").status == "done"

@@ -72,6 +72,31 @@ def test_null_means_the_default_at_any_depth():
     assert got == {"page": 1, "where": Filter(ids=[], limit=10)}
 
 
+def test_a_whole_number_is_text_and_empty_text_is_no_number():
+    assert TOOLBOX.call("find", {"note": 15001, "page": ""}).output == {"page": 1, "note": "15001"}
+
+
+class Add(BaseModel):
+    op: Literal["add"]
+    of: "Add | Mul | int"
+
+
+class Mul(BaseModel):
+    op: Literal["mul"]
+    of: "Add | Mul | int"
+
+
+@pytest.mark.parametrize(("depth", "kind"), [(8, None), (40, "invalid_arguments")])
+def test_a_recursive_union_cannot_stall_the_process(depth, kind):
+    def evaluate(term: Add | Mul): ...
+
+    term = 1
+    for _ in range(depth):
+        term = {"op": "mul", "of": term}
+    assert call_tool(evaluate, {"term": term}).error_kind == kind
+    assert call_tool(evaluate, {"term": json.dumps(term)}).error_kind == kind
+
+
 def test_raw_line_breaks_and_lone_surrogates():
     assert TOOLBOX.call("find", '{"note": "a\nb\\ud800"}').output["note"] == "a\nb\ufffd"
 
@@ -82,6 +107,10 @@ def test_raw_line_breaks_and_lone_surrogates():
         ({"pgae": 2}, ["pgae", "Did you mean 'page'"]),
         ({"page": 12}, ["page", "12", '"minimum": 1', '"maximum": 9']),
         ({"page": True}, ["page", "true"]),
+        ({"where": {"ids": [True]}}, ["where.ids.0", "not a number"]),
+        ({"ids": ["NaN"]}, ["not a number"]),
+        ('{"blob": ["a" "b"]}', ["valid JSON"]),
+        ('{"ids": [10,000]}', ["valid JSON"]),
         ({"order": "up"}, ["order", "up", "asc", "desc"]),
         ({"where": {"ids": [], "limt": 1}}, ["where.limt", "Did you mean 'limit'"]),
         ({"where": {}}, ["where.ids", "required"]),
@@ -164,7 +193,8 @@ def test_bare_properties(name):
     tool = low_level({name: {"type": "string"}})
     assert tool.spec.parameters == {"type": "object", "properties": {name: {"type": "string"}}}
     assert call_tool(tool, {name: "hi"}).output == {name: "hi"}
-    assert call_tool(tool, {name: 1}).error_kind == "invalid_arguments"
+    assert low_level({"text": "string"}).spec == low_level({"text": {"type": "string"}}).spec
+    assert call_tool(tool, {name: [1]}).error_kind == "invalid_arguments"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ import dataclasses
 import datetime as dt
 import enum
 import functools
+import inspect
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Literal, Optional
 
 import pytest
@@ -215,6 +217,16 @@ def test_wrapping_a_tool_keeps_its_approval(wrap):
     assert call_tool(wrap(refund), {"amount": 1}).error_kind == "denied"
 
 
+@ciel.tool
+async def at_top_level(): ...
+
+
+def test_a_tool_passes_for_its_function():
+    assert inspect.iscoroutinefunction(at_top_level)
+    assert at_top_level.__reduce__() == "at_top_level"
+
+
+def lazy(items: Iterable[int]): ...
 def star(*args): ...
 def stars(**kwargs): ...
 def generator():
@@ -229,6 +241,7 @@ async def async_generator():
     ("function", "options", "reason"),
     [
         (star, {}, r"\*args"),
+        (lazy, {}, "write list"),
         (stars, {}, r"\*\*kwargs"),
         (generator, {}, "generator"),
         (logged(async_generator), {}, "generator"),
@@ -304,9 +317,9 @@ def test_the_body_gets_validated_instances():
 def test_docstring_styles(section):
     def weather(city: str): ...
 
-    weather.__doc__ = f"Tell the weather.\n\nIt is live.\n\n{section}\n"
+    weather.__doc__ = f"Tell the weather.\n\nIt is live.\n\n{section}\n\nNever call it twice."
     made = ciel.tool(weather)
-    assert made.description == "Tell the weather.\n\nIt is live."
+    assert made.description == "Tell the weather.\n\nIt is live.\n\nNever call it twice."
     assert properties(made)["city"]["description"] == "The city, in any language: local too."
 
 

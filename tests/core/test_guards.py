@@ -218,3 +218,62 @@ class Raises:
 def test_a_plugin_that_would_not_apply_is_an_error(given, message):
     with pytest.raises(ciel.PluginError, match=message):
         ciel.Toolbox(plugins=[given])
+
+
+def test_arguments_that_middleware_changes_in_place_are_validated():
+    def send(to: list[str]):
+        return to
+
+    def changing(change):
+        async def middleware(call, proceed):
+            change(call.arguments["to"])
+            return await proceed()
+
+        toolbox = ciel.Toolbox(tools=[send], plugins=[plugin(middleware=middleware)])
+        return toolbox.call("send", {"to": ["in", "out"]})
+
+    assert changing(lambda to: to.remove("out")).output == ["in"]
+    assert changing(lambda to: to.append({})).error_kind == "invalid_arguments"
+
+
+def test_a_new_error_withholds_the_output(bank):
+    async def block(call, proceed):
+        return (await proceed()).replace(error="Blocked.")
+
+    assert through(bank, block).text == "Error: Blocked."
+
+
+def test_a_lazy_result_survives_middleware():
+    def rows():
+        return {"rows": map(str, [1])}
+
+    toolbox = ciel.Toolbox(tools=[rows], plugins=[plugin(middleware=lambda c, proceed: proceed())])
+    assert toolbox.call("rows").data == {"rows": ["1"]}
+
+
+@pytest.mark.anyio
+async def test_a_call_that_was_answered_never_runs_later(bank):
+    answered, left_running = asyncio.Event(), []
+
+    async def hasty(call, proceed):
+        left_running.append(asyncio.ensure_future(proceed()))
+        await asyncio.sleep(0)
+        raise ciel.ToolError("Too slow.")
+
+    async def approver(call):
+        return await answered.wait()
+
+    toolbox = bank.toolbox(approver=approver, plugins=[plugin(middleware=hasty)])
+    assert (await toolbox.acall("refund", {"amount": 1})).error_kind == "denied"
+    answered.set()
+    await left_running[0]
+    assert bank.refunds == []
+
+
+def test_an_approver_whose_question_was_withdrawn_denies(bank):
+    async def approver(call):
+        question = asyncio.Future()
+        question.cancel()
+        await question
+
+    assert bank.toolbox(approver=approver).call("refund", {"amount": 1}).error_kind == "denied"

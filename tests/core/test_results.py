@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import sys
+import types
 import uuid
 from collections.abc import Iterable
 from pathlib import PurePosixPath
@@ -56,7 +57,6 @@ class Photo(BaseModel):
 @dataclasses.dataclass
 class Point:
     x: float
-    hidden: str = dataclasses.field(default="", repr=False)
 
 
 class Colour(enum.StrEnum):
@@ -86,14 +86,15 @@ DAY = dt.date(2026, 1, 2)
         ([decimal.Decimal("1.10"), uuid.UUID(int=0)], f'["1.10","{uuid.UUID(int=0)}"]'),
         ({10, 9, 1}, "[1,9,10]"),
         (Photo(day=DAY), '{"day":"2026-01-02","image":null}'),
-        (Point(float("nan"), "no"), '{"x":"nan"}'),
+        (Point(float("nan")), '{"x":"nan"}'),
         ({(1, 2): Colour.RED, 1: True, "1": None}, '{"[1,2]":"red","1":true,"1_2":null}'),
         ([Opaque(), Hostile()], '["<Opaque>","<Hostile>"]'),
         (PurePosixPath("/a/b"), "/a/b"),
         (SecretStr("other"), "**********"),
         (b"\xff\x00", "[2 bytes of binary data]"),
         (map(str, [1, 2]), '["1","2"]'),
-        ({"a": 1}.keys(), '["a"]'),
+        ({"b": 1, "a": 2}.keys(), '["b","a"]'),
+        (types.SimpleNamespace(a=1), '{"a":1}'),
         (None, "null"),
         ([], "[]"),
         ("", ""),
@@ -168,7 +169,8 @@ def test_a_flood_keeps_head_and_tail_and_says_what_is_missing():
 
 @pytest.mark.parametrize(
     "leak",
-    [KEY, json.dumps(KEY), quote(KEY, safe=""), base64.b64encode(KEY.encode()), "tok-12345"],
+    [KEY, json.dumps(KEY), quote(KEY, safe=""), base64.b64encode(KEY.encode()), "tok-12345"]
+    + [base64.b64encode(f"{user}:{KEY}:".encode()) for user in ("a", "ab", "abc")],
 )
 def test_secrets_are_masked_however_they_are_spelt(leak):
     for value in (leak, {leak: 1}, [Point(leak)], ValueError(leak), ciel.ToolError(leak)):

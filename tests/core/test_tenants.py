@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import hashlib
 import random
+from pathlib import Path
 from typing import Annotated
 
 import pytest
-from pydantic import SecretStr
+from pydantic import BaseModel, SecretStr
 
 import ciel
 from ciel.providers import ChatProvider
@@ -348,3 +349,71 @@ async def test_a_thousand_concurrent_runs_over_a_hundred_tenants():
         id, (first, second, own, foreign) = ids[n % 100], response.tool_results
         assert first.output == second.output == [id, str(n), f"key-{id}", id]
         assert (own.name, foreign.error_kind) == (f"only_{id}", "unknown_tool")
+
+
+def test_disabling_for_all_comes_before_a_tenants_config(toolbox):
+    toolbox.registry.disable_toolset("weather")
+    assert names(toolbox, "acme") == ["ping"]
+
+
+def test_another_tenants_discovered_tools_excuse_no_misspelt_policy():
+    found = ciel.Toolset("found", discover=list)
+    tenants = {"a": {"approval": ["pnig"]}, "b": {"toolsets": ["found"]}}
+    with pytest.raises(ciel.ConfigError, match="Did you mean 'ping'"):
+        names(ciel.Toolbox(tools=[ping], plugins=[found], config={"tenants": tenants}), "a")
+
+
+def test_paths_at_any_depth_are_the_tenants():
+    class Inner(BaseModel):
+        logs: Path = Path("logs/{tenant_id}")
+
+    class Deep(ciel.Settings):
+        places: dict[str, Inner] = {"main": Inner()}  # noqa: RUF012
+
+    toolbox = ciel.Toolbox(toolsets=[ciel.Toolset("deep", settings=Deep, tools=[ping])])
+    assert [toolbox.settings("deep", tenant_id=t).places["main"].logs.name for t in "ab"] == [
+        "a",
+        "b",
+    ]
+
+
+@pytest.mark.anyio
+async def test_a_sources_bad_row_stops_only_its_tenant_and_is_read_once(log):
+    roots = {"bad": "workspace", "a": "data/x", "b": "data/x/y", "good": "workspace/{tenant_id}"}
+
+    async def source(tenant_id):
+        log.append(tenant_id)
+        await asyncio.sleep(0)
+        return {"settings": {"disk": {"root": roots[tenant_id]}}}
+
+    disk = ciel.Toolset("disk", settings=Folder, tools=[ping])
+    toolbox = ciel.Toolbox(toolsets=[disk], plugins=[plugin(tenant_source=source)])
+    await asyncio.gather(*(toolbox.acall("ping", tenant_id="a") for _ in range(20)))
+    assert log == ["a"]
+    for tenant_id in ("bad", "b"):
+        with pytest.raises(ciel.ConfigError, match="shared = true"):
+            await toolbox.acall("ping", tenant_id=tenant_id)
+    roots["a"] = "data/a"
+    toolbox.invalidate("a")
+    for tenant_id in ("good", "a", "b"):
+        assert (await toolbox.acall("ping", tenant_id=tenant_id)).output == "pong"
+
+
+@pytest.mark.parametrize("closed_by", ["the toolbox", "the loop"])
+def test_a_resource_closes_after_those_that_depend_on_it(log, closed_by):
+    async def engine():
+        yield
+        log.append("engine")
+
+    async def session(_: Annotated[None, ciel.Resource(engine)]):
+        yield
+        await asyncio.sleep(0.01)
+        log.append("session")
+
+    toolbox = toolbox_with(session)
+    if closed_by == "the loop":
+        asyncio.run(toolbox.acall("use"))
+    else:
+        toolbox.call("use")
+        toolbox.close()
+    assert log == ["session", "engine"]

@@ -49,7 +49,8 @@ class Toolbox:
         config: The path of a config file, or a mapping of the same shape.
         plugins: Objects that answer hooks, or the names of installed ones.
         approver: Decides the calls that need approval. Without one they are denied.
-        registry: A registry to start from, such as one with tools for single tenants.
+        registry: The registry to use, such as one with tools for single tenants. The tools and
+            toolsets above are added to it.
     """
 
     def __init__(

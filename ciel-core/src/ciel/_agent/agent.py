@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self, TypedDict, Unpack
 
 from ciel._agent.driver import Driver, events_of
+from ciel._agent.history import History, Prompt
 from ciel._agent.models import Models
 from ciel._agent.response import AgentResponse, Event
-from ciel._agent.steps import Emit, History, Prompt, Steps
+from ciel._agent.steps import Emit, Steps
 from ciel._aio.background import run_sync
 from ciel._toolbox import Toolbox, ToolboxOptions
 from ciel._values.provider import ChatProvider

@@ -21,11 +21,10 @@ from ciel._agent.response import Status
 from ciel._agent.state import RunState
 from ciel._values.arguments import InvalidArguments, read_arguments
 from ciel._values.chat import NO_USAGE, ChatMessage, ChatResponse, ToolCall, with_unique_ids
-from ciel._values.result import ToolResult
+from ciel._values.result import PROVISIONAL, ToolResult
 from ciel._values.secrets import NO_SECRETS
 from ciel._values.spec import wire_name
 
-_PROVISIONAL = ("approval_pending", "in_progress")
 _ENDINGS: dict[str | None, Status] = {
     "length": "truncated",
     "max_tokens": "truncated",
@@ -84,7 +83,7 @@ def resumed(state: RunState) -> RunState:
     """A waiting run with its provisional results dropped. Any other run is unchanged."""
     if state.status != "waiting":
         return state
-    answers = [a if a and a.error_kind not in _PROVISIONAL else None for a in state.answers]
+    answers = [a if a and a.error_kind not in PROVISIONAL else None for a in state.answers]
     return attrs.evolve(state, answers=tuple(answers), status=None)
 
 
@@ -94,7 +93,7 @@ def _after_reply(state: RunState, reply: ChatResponse) -> RunState:
     calls = []
     if said.tool_calls:
         fault = _FAULTS.get(ending)
-        calls = [_well_formed(call, fault) for call in with_unique_ids(said.tool_calls, ids)]
+        calls = [well_formed(call, fault) for call in with_unique_ids(said.tool_calls, ids)]
         ids = ids.union([call.id for call in calls])
     text = NO_SECRETS.mask(said.content)
     if calls or text is not said.content or said.role != "assistant":
@@ -112,7 +111,7 @@ def _after_reply(state: RunState, reply: ChatResponse) -> RunState:
     )
 
 
-def _well_formed(call: ToolCall, fault: str | None) -> ToolCall:
+def well_formed(call: ToolCall, fault: str | None) -> ToolCall:
     try:
         arguments = read_arguments(call.arguments)
     except InvalidArguments as error:
@@ -123,7 +122,7 @@ def _well_formed(call: ToolCall, fault: str | None) -> ToolCall:
 
 def _after_calls(state: RunState, outcome: Mapping[int, ToolResult]) -> RunState:
     answers = tuple([answer or outcome.get(place) for place, answer in enumerate(state.answers)])
-    settled = [answer for answer in answers if answer and answer.error_kind not in _PROVISIONAL]
+    settled = [answer for answer in answers if answer and answer.error_kind not in PROVISIONAL]
     if len(settled) < len(answers):
         status: Status | None = "waiting" if all(answers) else None
         return attrs.evolve(state, answers=answers, version=state.version + 1, status=status)

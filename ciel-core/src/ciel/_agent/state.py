@@ -69,7 +69,7 @@ class RunState:
         """The run as it stands, with a result for every call in its messages."""
         results, messages, pending = list(self.results), list(self.messages), []
         for call, answer in zip(self.calls, self.answers, strict=True):
-            answer = answer or _unanswered(call)
+            answer = answer or unanswered(call)
             results.append(answer)
             messages.append(answer.to_message())
             if answer.error_kind == "approval_pending":
@@ -127,6 +127,6 @@ class RunState:
         )
 
 
-def _unanswered(call: ToolCall) -> ToolResult:
+def unanswered(call: ToolCall) -> ToolResult:
     outcome = failure("outcome_unknown", "The run ended before this call had a result.")
     return finished(outcome, call.id, call.name, 0.0, NO_SECRETS, 1000)

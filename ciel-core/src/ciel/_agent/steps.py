@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 
 from ciel._agent import models
+from ciel._agent.history import History, Prompt, conversation
 from ciel._agent.offer import Offer
 from ciel._agent.response import CallFinished, CallProgress, CallStarted, Event, TextDelta
 from ciel._agent.state import RunInfo, RunState
@@ -22,12 +23,8 @@ from ciel._setup.tenant import Tenant
 from ciel._toolbox import Toolbox
 from ciel._values.chat import ChatMessage, ChatRequest, ChatResponse
 from ciel._values.context import Context
-from ciel._values.media import Media
 from ciel._values.result import ToolResult
-from ciel._values.secrets import Secrets
 
-Prompt = str | Sequence[str | Media]
-History = Iterable[ChatMessage | Mapping[str, Any]]
 Emit = Callable[[Event], None]
 
 
@@ -66,12 +63,9 @@ class Steps:
         """The first state of a run. An unknown tenant, or one with broken settings, raises."""
         if not isinstance(max_turns, int) or max_turns < 1:
             raise ValueError(f"max_turns must be at least 1, not {max_turns!r}.")
-        past = [
-            m if isinstance(m, ChatMessage) else ChatMessage.from_dict(m) for m in history or ()
-        ]
         tenant = await self._tenancy.resolve(tenant_id)
         tenant.check()
-        asked = _user_message(prompt, tenant.secrets)
+        messages = conversation(history or (), prompt, tenant.secrets)
         info = RunInfo(
             run_id=run_id or new_id(),
             tenant_id=tenant_id,
@@ -79,9 +73,9 @@ class Steps:
             user=user,
             metadata=dict(metadata) if metadata else {},
             max_turns=max_turns,
-            suggested=await self._offer.suggest(tenant.catalog, asked.content),
+            suggested=await self._offer.suggest(tenant.catalog, messages[-1].content),
         )
-        return RunState(info, (*past, asked))
+        return RunState(info, messages)
 
     async def ask(self, state: RunState, *, emit: Emit | None = None) -> ChatResponse:
         """Do an `AskModel` step. With `emit`, the reply is streamed."""
@@ -159,16 +153,3 @@ class Steps:
 def _announce(relay: Relay, emit: Emit, result: ToolResult) -> None:
     relay.close()
     emit(CallFinished(result))
-
-
-def _user_message(prompt: Prompt, secrets: Secrets) -> ChatMessage:
-    """A secret that was pasted into a prompt reaches neither the model nor a store."""
-    if isinstance(prompt, str):
-        return ChatMessage("user", secrets.mask(prompt))
-    if not isinstance(prompt, Sequence) or not all(isinstance(p, str | Media) for p in prompt):
-        raise TypeError(
-            "A prompt is text, or a list of text and ciel.Media. Messages go in history=."
-        )
-    text = "\n\n".join(part for part in prompt if isinstance(part, str))
-    media = tuple(part for part in prompt if isinstance(part, Media))
-    return ChatMessage("user", secrets.mask(text), media=media)

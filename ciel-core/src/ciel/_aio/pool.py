@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from ciel._aio.threads import call_soon, resolve
 T = TypeVar("T")
 Factory = Callable[[], AbstractAsyncContextManager[T]]
 
-CLOSE_SECONDS = 10
+CLOSE_SECONDS = 5
 _log = logging.getLogger("ciel")
 
 
@@ -61,13 +61,15 @@ class ResourcePool:
     def close(self) -> None:
         """Close every value. It cannot wait for those of the caller's own running loop."""
         here = asyncio._get_running_loop()
-        others = [owner.closed for owner in self._stop_all() if owner.loop is not here]
-        concurrent.futures.wait(others, CLOSE_SECONDS)
+        for closing in self._close_all():
+            others = [owner.closed for owner in closing if owner.loop is not here]
+            concurrent.futures.wait(others, CLOSE_SECONDS)
 
     async def aclose(self) -> None:
         """Close every value, on whichever loop it lives, and wait for that."""
-        if closing := [asyncio.wrap_future(owner.closed) for owner in self._stop_all()]:
-            await asyncio.wait(closing, timeout=CLOSE_SECONDS)
+        for closing in self._close_all():
+            if waits := [asyncio.wrap_future(owner.closed) for owner in closing]:
+                await asyncio.wait(waits, timeout=CLOSE_SECONDS)
 
     def _borrow(self, key: Hashable, factory: Factory[Any], version: object) -> _Owner:
         loop = asyncio.get_running_loop()
@@ -112,12 +114,15 @@ class ResourcePool:
             self._retire(owner)
             self._alive.discard(owner)
 
-    def _stop_all(self) -> list[_Owner]:
+    def _close_all(self) -> Iterator[list[_Owner]]:
+        """Whom to wait for: first as each value falls out of use, then by force."""
         with self._lock:
             owners = list(self._alive)
             for owner in owners:
                 self._retire(owner)
-        return [o for o in owners if call_soon(o.loop, o.stop) and o.loop.is_running()]
+        yield [owner for owner in owners if owner.loop.is_running()]
+        left = [owner for owner in owners if not owner.closed.done()]
+        yield [o for o in left if call_soon(o.loop, o.stop) and o.loop.is_running()]
 
 
 class _Owner:
@@ -149,9 +154,12 @@ class _Owner:
         try:
             async with factory() as self.value:
                 resolve(self.opened)
-                # A loop that ends cancels its tasks. That is a normal close, not an error.
-                with contextlib.suppress(asyncio.CancelledError):
-                    await self._stopping
+                try:
+                    await asyncio.wait([self._stopping])
+                except asyncio.CancelledError:
+                    # The loop is ending: a normal close, after whatever depends on this value.
+                    self._gone(self)
+                    await asyncio.wait([self._stopping], timeout=1)
         except (Exception, SystemExit) as error:
             if self.opened.done():
                 # The message may hold a secret, and no tenant is known here to mask it for.

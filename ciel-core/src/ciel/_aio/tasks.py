@@ -26,6 +26,14 @@ def keep(task: asyncio.Task[T]) -> asyncio.Task[T]:
     return task
 
 
+def is_leaving(error: BaseException) -> bool:
+    """Whether this task must end. Awaiting a future that another cancelled is only a failure."""
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        return task is None or task.cancelling() > 0
+    return not isinstance(error, Exception | SystemExit)
+
+
 async def despite_cancellation(work: Coroutine[Any, Any, T]) -> T:
     """Await work that goes on to its end even if the caller is cancelled."""
     return await asyncio.shield(keep(asyncio.create_task(work)))

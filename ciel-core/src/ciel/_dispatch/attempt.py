@@ -17,7 +17,7 @@ from ciel._tools.call import Call
 from ciel._tools.tool import Tool
 from ciel._values.encoding import drained
 from ciel._values.errors import ToolError
-from ciel._values.result import ErrorKind, failure
+from ciel._values.result import PROVISIONAL, ErrorKind, ToolResult, failure
 
 GRACE_SECONDS = 0.25  # How long a cancelled tool has to unwind before it counts as running.
 
@@ -109,11 +109,9 @@ class Attempt:
                     self._value = await self._invoke(await self._inject(leases))
             else:
                 self._value = await self._invoke({})
-        except GeneratorExit:
-            raise
         except BaseException as error:  # SystemExit too: nothing a tool does ends the run.
             self._error = error
-        if self._wake:
+        if self._wake and not self._wake.get_loop().is_closed():
             threads.resolve(self._wake)
 
     async def _inject(self, leases: contextlib.AsyncExitStack) -> dict[str, Any]:
@@ -134,4 +132,6 @@ class Attempt:
             value = await self._job.result()
         while type(value) not in (str, dict, list) and inspect.isawaitable(value):
             value = await value
-        return value
+        if isinstance(value, ToolResult) and value.error_kind in PROVISIONAL:
+            return value.replace(error_kind="failed")  # Only Ciel may make a run wait.
+        return value if type(value) in (str, dict, list) else drained(value)

@@ -96,7 +96,9 @@ class Execution:
                 slots.release(tenant_id)
         if self._decision is not None:
             plain = outcome if isinstance(outcome, ToolResult) else ToolResult(output=outcome)
-            outcome = plain.replace(metadata={**plain.metadata, **approval.trail(self._decision)})
+            outcome = plain.replace(
+                metadata={**(plain.metadata or {}), **approval.trail(self._decision)}
+            )
         self._result = self._finish(outcome)
         return self._result
 

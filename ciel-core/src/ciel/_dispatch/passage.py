@@ -9,14 +9,15 @@ Only the host's own mistakes raise, and cancellation. A cancelled call still get
 from __future__ import annotations
 
 import asyncio
+import copy
 import inspect
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import attrs
 
-from ciel._aio.tasks import despite_cancellation
+from ciel._aio.tasks import despite_cancellation, is_leaving
 from ciel._dispatch import approval, tracing
 from ciel._dispatch.execution import Execution
 from ciel._dispatch.journal import unrecorded
@@ -53,6 +54,7 @@ class Passage:
     _call: Call | None = None
     _finished: ToolResult | None = None
     _execution: Execution | None = None
+    _is_over: bool = False
     _started: float = attrs.Factory(time.perf_counter)
 
     async def run(self) -> ToolResult:
@@ -117,17 +119,22 @@ class Passage:
                     "Middleware may call proceed() only once, and before it returns."
                 )
             may_proceed = False
-            onward = call if changed is call else self._validate(tool, _as_sent(changed, call))
+            onward: Call | ToolResult = call
+            if changed.arguments != before:
+                onward = self._validate(tool, _as_sent(changed, call._sent, before))
             if isinstance(onward, ToolResult):
                 return self._finish(onward)
             return self._finish(await self._through_middleware(tool, onward, depth + 1))
 
         try:
+            before = _snapshot(call.arguments)
             answer = self.provider._middleware[depth](call, proceed)
             answer = await answer if inspect.isawaitable(answer) else answer
         except ToolError as error:
             reason = describe(error).rstrip(".")
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if is_leaving(error):
+                raise
             log_failure("Middleware raised.", error, self.tenant.secrets)
             reason = "a policy failed"
         else:
@@ -146,6 +153,7 @@ class Passage:
         return result
 
     async def _stop_execution(self) -> ToolResult | None:
+        self._is_over = True
         return await self._execution.cancel() if self._execution else None
 
     async def _approve_and_run(self, tool: Tool, call: Call) -> ToolResult:
@@ -154,9 +162,7 @@ class Passage:
             call.masked_arguments  # noqa: B018  Fixed now, before the tool can alter them.
         if tool.approval is not False:
             try:
-                decision = await approval.decide(
-                    call, tool.approval, provider._approver, provider._journal
-                )
+                decision = await provider._gate.decide(call, tool.approval)
             except Exception as error:
                 return unrecorded(call, error)
         if decision is not None:
@@ -165,6 +171,8 @@ class Passage:
             if decision.idempotency_key:
                 context = attrs.evolve(call.context, idempotency_key=decision.idempotency_key)
                 call = self._call = attrs.evolve(call, context=context)
+        if self._is_over:  # Middleware has answered, and left `proceed` running.
+            return failure("cancelled", _NOT_RUN)
         self._execution = Execution(provider, self.tenant, tool, call, decision, self._finish)
         return await self._execution.run()
 
@@ -187,7 +195,9 @@ class Passage:
             try:
                 if inspect.isawaitable(pending := observer(self._seen(), result)):
                     await pending
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
+                if is_leaving(error):
+                    raise
                 log_failure("An observer raised.", error, self.tenant.secrets)
 
     def _seen(self) -> Call:
@@ -219,19 +229,25 @@ class Passage:
         return f"There is no tool named {name!r}.{did_you_mean(name, known) or listing}"
 
 
-def _as_sent(changed: Call, original: Call) -> dict[str, Any]:
+def _as_sent(changed: Call, sent: Mapping[str, Any], before: dict[str, Any]) -> dict[str, Any]:
     """Middleware's arguments, with untouched ones as they came, so no validator runs twice."""
-    untouched = {
-        name
-        for name, value in original.arguments.items()
-        if changed.arguments.get(name, ...) is value
-    }
-    if not original._sent.keys() <= original.arguments.keys():  # Some came under an alias.
+    if not sent.keys() <= before.keys():  # Some came under an alias.
         return dict(changed.arguments)
+    untouched = {
+        name for name, value in before.items() if changed.arguments.get(name, ...) == value
+    }
     return {
-        name: original._sent[name] if name in untouched else value
+        name: sent[name] if name in untouched else value
         for name, value in changed.arguments.items()
-        if name not in untouched or name in original._sent
+        if name not in untouched or name in sent
+    }
+
+
+def _snapshot(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Values to compare with later, since middleware may change a list or a model in place."""
+    return {
+        name: value if (copied := copy.deepcopy(value)) != value else copied
+        for name, value in arguments.items()
     }
 
 

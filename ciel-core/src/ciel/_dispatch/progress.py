@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
+from ciel._aio.tasks import keep
 from ciel._aio.threads import call_soon
 from ciel._dispatch.log import log_failure
 from ciel._values.context import ProgressHandler
@@ -36,7 +37,9 @@ class Relay:
 
     def _deliver(self, done: float, total: float | None, message: str | None) -> None:
         try:
-            if self._handler:
-                self._handler(done, total, message)
+            if self._handler and asyncio.iscoroutine(
+                pending := self._handler(done, total, message)
+            ):
+                keep(self._loop.create_task(pending))
         except Exception as error:
             log_failure("A progress handler raised.", error, self._secrets)

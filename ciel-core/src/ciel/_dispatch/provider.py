@@ -8,7 +8,7 @@ from typing import Any
 
 from ciel._aio import threads
 from ciel._aio.slots import Slots
-from ciel._dispatch.approval import Approver
+from ciel._dispatch.approval import Approver, Gate
 from ciel._dispatch.injector import Injector
 from ciel._dispatch.journal import CallJournal
 from ciel._setup.catalog import Catalog
@@ -40,13 +40,13 @@ class ToolProvider:
         self.require_tenant_on_execution = require_tenant_on_execution
         self.config = config if isinstance(config, Config) else Config(config)
         self.plugins = Plugins([*as_list(plugins), *self.config.plugins], config=self.config)
-        self._approver = approver
         self._middleware: list[Callable[..., Any]] = self.plugins.ask("ciel_middleware")
         self._observers: list[Callable[..., Any]] = self.plugins.ask("ciel_observer")
         self._journal: CallJournal | None = self.plugins.ask_one("ciel_call_journal")
         self._ranker: Callable[..., Any] | None = self.plugins.ask_one("ciel_ranker")
         self._limits = self.config._limits
         self._slots = Slots(self._limits.calls_per_tenant)
+        self._gate = Gate(approver, self._journal, Slots(self._limits.calls_per_tenant))
         self._injector = Injector()
         self._tenancy = Tenancy(registry, self.config, self.plugins, self._injector.discover)
 
@@ -82,15 +82,14 @@ class ToolProvider:
             ranked = await threads.call(self._ranker, query, [t.spec for t in tools], limit)
             names = [getattr(item, "name", item) for item in ranked]
         else:
-            from ciel._setup.index import Index
-
-            if catalog.index is None:
-                catalog.index = await asyncio.to_thread(Index, [tool.spec for tool in tools])
-            names = catalog.index.rank(query, limit)
+            index = catalog.index or await asyncio.to_thread(catalog.build_index)
+            names = index.rank(query, limit)
         # Whatever a ranker says, only this tenant's tools come back.
         return list(dict.fromkeys(filter(None, map(catalog.find, names))))[:limit]
 
 
 def as_list(given: Any) -> list[Any]:
     """Forgive one item where a list of them is expected."""
+    if given is None:
+        return []
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

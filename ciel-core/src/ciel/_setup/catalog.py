@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ class Catalog:
     ) -> None:
         self.offered: set[str] = set()
         self.index: Index | None = None
+        self._indexing = threading.Lock()
         self._by_toolset: dict[str, dict[str, Tool]] = {}
         self._by_name: dict[str, Tool] = {}
         self._clashes: dict[str, tuple[Offer, Offer]] = {}
@@ -49,6 +51,13 @@ class Catalog:
         if name in self._clashes:
             raise clash(*self._clashes[name])
         return self._by_name.get(name)
+
+    def build_index(self) -> Index:
+        from ciel._setup.index import Index
+
+        with self._indexing:
+            self.index = self.index or Index([tool.spec for tool in self.tools])
+            return self.index
 
     def wire_names(self, toolset: str | None = None) -> set[str]:
         tools = self._by_name if toolset is None else self._by_toolset.get(toolset, {})

@@ -42,6 +42,7 @@ class ToolRegistry:
         # Each of these is keyed by tenant, with None for all tenants.
         self._groups: dict[str | None, dict[str, _Group]] = {None: {}}
         self._switches: dict[str | None, dict[str, bool]] = {None: {}}
+        self._on_request: set[str] = set()  # Common toolsets that are off until asked for.
         self._changes: Counter[str | None] = Counter()
 
     def register_tool(
@@ -58,7 +59,10 @@ class ToolRegistry:
     def register_toolset(
         self, toolset: Toolset, *, tenant_id: str | None = None, enabled: bool = True
     ) -> None:
-        """Add a toolset with its tools, for all tenants or for one."""
+        """Add a toolset with its tools, for all tenants or for one.
+
+        If it is not `enabled`, it is off until it is enabled or a tenant's config names it.
+        """
         with self._lock:
             group = self._group(toolset.name, tenant_id)
             if group.source not in (None, toolset):
@@ -66,7 +70,9 @@ class ToolRegistry:
             group.source = toolset
             for tool in toolset.tools:
                 self.register_tool(toolset.name, tool, tenant_id)
-            if not enabled:
+            if not enabled and tenant_id is None:
+                self._on_request.add(toolset.name)
+            elif not enabled:
                 self.disable_toolset(toolset.name, tenant_id=tenant_id)
 
     def enable_toolset(self, name: str, *, tenant_id: str | None = None) -> None:
@@ -98,11 +104,12 @@ class ToolRegistry:
         """A tenant's tools and their `Toolset` objects. `also` names toolsets to switch on."""
         with self._lock:
             own_switches = self._switches.get(tenant_id, {}) if tenant_id else {}
-            switches = self._switches[None] | dict.fromkeys(also, True) | own_switches
-            common, own = (
-                [(name, group) for name, group in groups.items() if switches.get(name, True)]
-                for groups in (self._groups[None], self._groups.get(tenant_id or "", {}))
-            )
+            switches, off = self._switches[None] | own_switches, self._on_request.difference(also)
+            common = [
+                (n, g) for n, g in self._groups[None].items() if switches.get(n, n not in off)
+            ]
+            own_groups = self._groups.get(tenant_id or "", {})
+            own = [(name, group) for name, group in own_groups.items() if switches.get(name, True)]
             shadowed = {name for _, group in own for name in group.tools}
             offers = [(n, t) for n, g in common for t in g.tools.values() if t.name not in shadowed]
             offers += [(name, tool) for name, group in own for tool in group.tools.values()]
@@ -119,8 +126,9 @@ class ToolRegistry:
         """Hold a toolset that only some tenants enable. No tenant's present view changes."""
         with self._lock:
             tools = {tool.name: tool for tool in toolset.tools}
-            self._groups[None].setdefault(toolset.name, _Group(tools, toolset))
-            self._switches[None].setdefault(toolset.name, False)
+            if toolset.name not in self._groups[None]:
+                self._groups[None][toolset.name] = _Group(tools, toolset)
+                self._on_request.add(toolset.name)
 
     def _group(self, name: str, tenant_id: str | None) -> _Group:
         self._note_change(tenant_id)

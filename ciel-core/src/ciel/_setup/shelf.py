@@ -33,21 +33,27 @@ class Shelf:
         for name in layer.toolsets:
             if not self._registry._has(name, tenant_id):
                 if name not in self._installed:
-                    raise self._unknown(name, layer.place / "toolsets")
+                    raise self._unknown(name, layer, layer.place / "toolsets")
                 self._registry._stock(load_toolset(name, config=self._config))
 
     def check_toolsets(self, layer: Table) -> None:
         """Refuse the name of a toolset or setting that does not exist."""
         for name in layer.toolsets:
-            self._find(name, layer.place / "toolsets")
+            self._find(name, layer, layer.place / "toolsets")
         for name in layer.settings:
-            if toolset := self._find(name, layer.place / "settings" / name):
+            if toolset := self._find(name, layer, layer.place / "settings" / name):
                 if toolset.settings is None:
                     raise (layer.place / "settings" / name).error("this toolset has no settings.")
                 check_keys(layer, name, toolset.settings)
 
-    def check_policy(self, layer: Table, offered: set[str], discovered: list[Toolset]) -> None:
-        """Refuse the name of a tool that does not exist: a misspelt policy would not apply."""
+    def check_policy(
+        self, layer: Table, offered: set[str], discovered: list[Toolset] | None
+    ) -> None:
+        """Refuse the name of a tool that does not exist: a misspelt policy would not apply.
+
+        A toolset that discovers its tools may have any name, unless it is among `discovered`.
+        None says that no such toolset matters to this layer.
+        """
         for key, names in (("deny", layer.deny), ("approval", layer.approval)):
             for name in names:
                 if name in offered or self._may_be_elsewhere(name, discovered):
@@ -55,23 +61,26 @@ class Shelf:
                 # It may be in a toolset that only other tenants have.
                 for tenant_id, table in self._config._tenants.items():
                     self.fetch(table, tenant_id)
-                known = self._take_stock().tools | offered
+                stocked = self._take_stock().tools
                 if not self._may_be_elsewhere(name, discovered):
+                    known = offered | stocked if layer.trusted else offered
                     problem = f"no tool is named {name!r}.{choices(name, known)}"
                     raise (layer.place / key).error(problem)
 
-    def _may_be_elsewhere(self, tool: str, discovered: list[Toolset]) -> bool:
+    def _may_be_elsewhere(self, tool: str, discovered: list[Toolset] | None) -> bool:
+        if tool in self._stock.tools or discovered is None:
+            return tool in self._stock.tools
         toolsets = self._stock.toolsets.values()
-        return tool in self._stock.tools or any(
+        return any(
             toolset and toolset.discover and toolset not in discovered for toolset in toolsets
         )
 
-    def _find(self, name: str, place: Place) -> Toolset | None:
+    def _find(self, name: str, layer: Table, place: Place) -> Toolset | None:
         """The toolset if it is loaded, None if it only exists."""
         if name in self._stock.toolsets:
             return self._stock.toolsets[name]
         if name not in self._take_stock().toolsets and name not in self._installed:
-            raise self._unknown(name, place)
+            raise self._unknown(name, layer, place)
         return self._stock.toolsets.setdefault(name, None)
 
     def _take_stock(self) -> _Stock:
@@ -85,8 +94,9 @@ class Shelf:
         self._stock = stock
         return stock
 
-    def _unknown(self, name: str, place: Place) -> Exception:
-        known = self._installed.union(self._take_stock().toolsets) - {name}
+    def _unknown(self, name: str, layer: Table, place: Place) -> Exception:
+        # A tenant may see an error about its own table, and must not learn of others' toolsets.
+        known = self._installed.union(self._take_stock().toolsets if layer.trusted else ()) - {name}
         return place.error(discovery.absence(discovery.TOOLSETS, name, known))
 
     @functools.cached_property

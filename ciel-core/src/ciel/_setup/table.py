@@ -77,6 +77,7 @@ class Table:
     """One layer. Its strings are templates: `${VAR}` is a variable and `$${` is a plain `${`."""
 
     place: Place
+    trusted: bool = True
     toolsets: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     approval: tuple[str, ...] = ()
@@ -85,7 +86,7 @@ class Table:
 
     @classmethod
     def read(cls, given: object, place: Place, *, trusted: bool = True) -> Table:
-        """Check a layer's shape. One that is not `trusted` cannot read the environment."""
+        """Check a layer's shape. A tenant source's is not `trusted` to read the environment."""
         written = place.table(given, KEYS)
         model = written.get("model") or {}
         model = {"name": model} if isinstance(model, str) else model
@@ -103,6 +104,7 @@ class Table:
 
         return cls(
             place=place,
+            trusted=trusted,
             toolsets=(place / "toolsets").names(written.get("toolsets", ())),
             deny=(place / "deny").names(written.get("deny", ())),
             approval=(place / "approval").names(written.get("approval", ())),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
-from ciel._aio import threads
+from ciel._aio import tasks, threads
 from ciel._aio.cache import Cache
 from ciel._setup.catalog import Catalog
 from ciel._setup.config import Config, check_tenant_id
@@ -49,6 +50,7 @@ class Tenancy:
         self._workspaces = Workspaces(config, open_ended=open_ended) if self.is_declared else None
         self._tenants: Cache[str | None, _Entry] = Cache(MAX_TENANTS)
         self._catalogs: Cache[object, tuple[Catalog, list[Toolset]]] = Cache(MAX_CATALOGS)
+        self._flights: dict[object, asyncio.Task[Tenant]] = {}
         self._invalidations = 0
 
         for toolset in toolsets_of(plugins).values():
@@ -76,7 +78,23 @@ class Tenancy:
         entry = self._tenants.get(tenant_id) if isinstance(tenant_id, str | None) else None
         if entry and entry.version == version and entry.expires > time.monotonic():
             return entry.tenant
+        self._admit(tenant_id)
+        # Calls that arrive together share one look-up.
+        flight = (asyncio.get_running_loop(), tenant_id, version, self._invalidations)
+        if flight not in self._flights:
+            task = tasks.keep(asyncio.create_task(self._refresh(tenant_id, entry, version)))
+            task.add_done_callback(lambda _: self._land(flight))
+            self._flights[flight] = task
+        return await asyncio.shield(self._flights[flight])
 
+    def _land(self, flight: object) -> None:
+        task = self._flights.pop(flight)
+        if not task.cancelled():
+            task.exception()  # Its callers may all have left.
+
+    async def _refresh(
+        self, tenant_id: str | None, entry: _Entry | None, version: tuple[int, int]
+    ) -> Tenant:
         invalidations = self._invalidations
         layers = await self._layers(tenant_id)
         if entry and entry.version == version and entry.tenant.layers == layers:
@@ -93,17 +111,21 @@ class Tenancy:
     def invalidate(self, tenant_id: str | None) -> None:
         self._invalidations += 1
         self._tenants.drop(tenant_id)
+        if self._workspaces and tenant_id:
+            self._workspaces.forget(tenant_id)
 
-    async def _layers(self, tenant_id: str | None) -> tuple[Table, ...]:
-        common, declared = self._config._common, self._config._tenants
+    def _admit(self, tenant_id: str | None) -> None:
         if tenant_id is not None:
             check_tenant_id(tenant_id)
-        if not self.is_declared:
-            return (common,)
-        if tenant_id is None:
+        elif self.is_declared:
             raise TenantRequired(
                 "Tenants are declared, so pass tenant_id= to say whose call it is."
             )
+
+    async def _layers(self, tenant_id: str | None) -> tuple[Table, ...]:
+        common, declared = self._config._common, self._config._tenants
+        if not self.is_declared or tenant_id is None:
+            return (common,)
         if tenant_id in declared:
             return common, declared[tenant_id]
         for source in self._sources:
@@ -131,7 +153,8 @@ class Tenancy:
             tenant.prepare(tenant.catalog.settings_owners)
         for layer in layers:
             self._shelf.check_toolsets(layer)
-            self._shelf.check_policy(layer, tenant.catalog.offered, dynamic)
+            is_common = layer is self._config._common
+            self._shelf.check_policy(layer, tenant.catalog.offered, dynamic if is_common else None)
         return tenant
 
     def _catalog(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+from collections import Counter
 from pathlib import Path
 
 from ciel._setup.config import Config
@@ -24,8 +25,9 @@ class Workspaces:
         self._segments = {tenant_segment(tenant_id) for tenant_id in config._tenants}
         self._lock = threading.Lock()
         self._toolsets: set[str] = set()
-        self._owners: dict[Path, set[str]] = {}
-        self._owners_within: dict[Path, set[str]] = {}
+        self._at = _Claims()  # Whose roots are exactly this folder.
+        self._within = _Claims()  # Whose roots are this folder or lie in it.
+        self._from_source: dict[str, dict[str, Path]] = {}
         self._parents: set[Path] = set()  # Folders that hold one folder for each tenant.
 
     def learn(self, toolset: str, model: type[WorkspaceSettings]) -> None:
@@ -46,41 +48,66 @@ class Workspaces:
     def claim(
         self, tenant_id: str, toolset: str, settings: WorkspaceSettings, layer: Table
     ) -> None:
+        """Check a tenant's root. One that a tenant source names is learnt only now."""
         root = _real(settings.root)
         with self._lock:
-            is_from_source = layer.place.origin != self._config._common.place.origin
-            if is_from_source and "root" in layer.settings.get(toolset, ()):
-                self._add(tenant_id, root)
-            if settings.writable and not settings.shared and self._is_shared(tenant_id, root):
+            if earlier := self._from_source.get(tenant_id, {}).pop(toolset, None):
+                self._count(tenant_id, earlier, -1)
+            if not settings.writable:
+                return
+            if not settings.shared and self._is_shared(tenant_id, root):
                 raise (layer.place / "settings" / toolset / "root").error(
                     f"other tenants can reach {settings.root}, which is writable. Give each "
                     f"tenant a folder of its own, as in data/{TENANT}, or set shared = true."
                 )
+            if not layer.trusted and "root" in layer.settings.get(toolset, ()):
+                self._from_source.setdefault(tenant_id, {})[toolset] = root
+                self._count(tenant_id, root, 1)
+
+    def forget(self, tenant_id: str) -> None:
+        with self._lock:
+            for root in self._from_source.pop(tenant_id, {}).values():
+                self._count(tenant_id, root, -1)
 
     def _add(self, owner: str, template: Path) -> None:
         if owner == _ANYONE and TENANT in template.parts:
             above = Path(*template.parts[: template.parts.index(TENANT)])
             folder = _real(tenant_path(above, None, self._config.folder))
             self._parents.add(folder)
+            self._within.add(owner, [folder, *folder.parents], 1)
         else:
-            folder = _real(tenant_path(template, owner, self._config.folder))
-            self._owners.setdefault(folder, set()).add(owner)
-        for ancestor in (folder, *folder.parents):
-            within = self._owners_within.setdefault(ancestor, set())
-            if len(within) < 2:  # Two are enough to show that one is somebody else.
-                within.add(owner)
+            self._count(owner, _real(tenant_path(template, owner, self._config.folder)), 1)
+
+    def _count(self, owner: str, root: Path, change: int) -> None:
+        self._at.add(owner, [root], change)
+        self._within.add(owner, [root, *root.parents], change)
 
     def _is_shared(self, tenant_id: str, root: Path) -> bool:
-        if self._owners_within.get(root, set()) - {tenant_id}:
+        if self._within.has_other(tenant_id, root):
             return True
         for child, parent in zip((root, *root.parents), root.parents, strict=False):
-            if self._owners.get(parent, set()) - {tenant_id}:
+            if self._at.has_other(tenant_id, parent):
                 return True
             if parent in self._parents and child.name != tenant_segment(tenant_id):
                 leads_to_tenants = any(p.is_relative_to(child) for p in self._parents)
                 if (self._open_ended or child.name in self._segments) and not leads_to_tenants:
                     return True
         return False
+
+
+class _Claims:
+    """Counts claims on folders: in all, and by each owner."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Path | tuple[Path, str]] = Counter()
+
+    def add(self, owner: str, folders: list[Path], change: int) -> None:
+        for folder in folders:
+            self._counts[folder] += change
+            self._counts[folder, owner] += change
+
+    def has_other(self, owner: str, folder: Path) -> bool:
+        return self._counts[folder] > self._counts[folder, owner]
 
 
 def _real(path: Path) -> Path:

@@ -67,14 +67,22 @@ class SchemaBinding(Binding):
         }
         self._closed = "properties" in schema and not open_ended & schema.keys()
         try:
-            parameters = signature_of(function).parameters
+            signature = signature_of(function)
         except ValueError:  # Some built-in callables have no signature.
             self.injections, self._wants = {}, set()
             return
+        parameters = signature.parameters
         self.injections = injections_of(function, only=False)
         self._wants = {"tool_call_id", "tenant_id", "context"} & parameters.keys()
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             self._wants |= {"tool_call_id", "tenant_id"}
+        try:
+            signature.bind({}, **dict.fromkeys([*self._wants, *self.injections]))
+        except TypeError as error:
+            raise DefinitionError(
+                f"callable_ of the tool {spec.name!r} must take the arguments as one dict "
+                f"({error}). For named parameters, use @ciel.tool."
+            ) from None
 
     def validate(self, sent: Arguments) -> tuple[Arguments, Arguments]:
         try:

@@ -37,6 +37,10 @@ class ToolFunction(Generic[P, R]):
 
     def __init__(self, binding: FunctionBinding, as_tool: Tool) -> None:
         functools.update_wrapper(self, binding.function, updated=())
+        # With these, `inspect.iscoroutinefunction` sees what it sees in the function itself.
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            if hasattr(binding.function, name):
+                setattr(self, name, getattr(binding.function, name))
         self.as_tool = as_tool
         self._binding = binding
         self._fields = {
@@ -84,6 +88,13 @@ class ToolFunction(Generic[P, R]):
         parameters = list(binding.signature.parameters.values())
         binding.signature = binding.signature.replace(parameters=parameters[1:])
         return ToolFunction(binding, attrs.evolve(self.as_tool, callable_=binding))
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickle by name, as a function or method does."""
+        function: Any = self._binding.function
+        if inspect.ismethod(function):
+            return getattr, (function.__self__, function.__name__)
+        return str(function.__qualname__)
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
@@ -138,6 +149,8 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
 def as_tool(given: ToolLike) -> Tool:
     """The `Tool` of a decorated function; a plain function is decorated first."""
+    if not isinstance(given, Tool) and not callable(given):
+        raise DefinitionError(f"Expected a function or a Tool, not {given!r}.")
     if not isinstance(given, Tool):
         given = (given if isinstance(given, ToolFunction) else tool(given)).as_tool
     if isinstance(given.callable_, FunctionBinding) and given.callable_.needs_instance:

@@ -19,7 +19,8 @@ class Resource:
 
     `connect` returns the value, or yields it and cleans up afterwards; it may be sync or async,
     and may take settings, a `Context` (for `tenant_id`) and other resources. The value opens on
-    first use, once per tenant and event loop, and closes when idle or with the toolbox.
+    first use, once per tenant and event loop, and is given up when idle or with the toolbox.
+    That tenant's calls share it, at the same time and from several threads.
     """
 
     def __init__(self, factory: Callable[..., Any]) -> None:

@@ -1,16 +1,22 @@
 """Mending the slips that models make in arguments, where the schema leaves no doubt.
 
-Two rules, at any depth: text is decoded where the schema does not accept text, and `null` is
-dropped where the schema does not accept it and does not require the property.
+At any depth, and only where the schema does not accept the value as it is: text is decoded, a
+whole number becomes text, and an empty value for an optional property is dropped.
 """
 
 from __future__ import annotations
 
+import contextlib
+import re
 from typing import Any
 
+from ciel._tools import problems
 from ciel._values.arguments import CheckedCopy, InvalidArguments, decode
 from ciel._values.schema import Schema
 
+Path = tuple[str | int, ...]
+
+_NOT_FINITE = re.compile(r"(?i)\s*[+-]?(nan|inf|infinity)\s*")
 _JSON_TYPES: dict[type, set[str]] = {
     str: {"string"},
     bool: {"boolean"},
@@ -23,39 +29,46 @@ _JSON_TYPES: dict[type, set[str]] = {
 
 
 class Repairer:
-    """Repairs values against one schema. It never judges: validation comes after."""
+    """Repairs values against one schema. Validation comes after."""
 
     def __init__(self, schema: Schema) -> None:
         self._root = schema
         self._branches_of: dict[int, list[Schema]] = {}
 
     def repair(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        repaired: dict[str, Any] = self._repair(arguments, self._branches(self._root), 1)
+        repaired: dict[str, Any] = self._repair(arguments, self._branches(self._root), ())
         return repaired
 
-    def accepts(self, parameter: str, value: Any) -> bool:
-        """Whether a parameter takes values of this one's JSON type."""
-        return bool(_fitting(value, self._branches(self._root["properties"][parameter])))
-
-    def _repair(self, value: Any, branches: list[Schema], depth: int) -> Any:
+    def _repair(self, value: Any, branches: list[Schema], path: Path) -> Any:
         fitting = _fitting(value, branches)
-        if isinstance(value, str) and not fitting:
-            try:
-                decoded = CheckedCopy().of(decode(value), depth)
-            except InvalidArguments:
-                return value
-            if fitting := _fitting(decoded, branches):
-                value = decoded
         if not fitting:
-            return value
-        if isinstance(value, list):
+            value = self._convert(value, branches, path)
+            fitting = _fitting(value, branches)
+        if fitting and isinstance(value, list):
             return [
-                self._repair(item, self._union([_item(b, index) for b in fitting]), depth + 1)
+                self._repair(item, self._union([_item(b, index) for b in fitting]), (*path, index))
                 for index, item in enumerate(value)
             ]
-        return self._repair_object(value, fitting, depth) if isinstance(value, dict) else value
+        if fitting and isinstance(value, dict):
+            return self._repair_object(value, fitting, path)
+        return value
 
-    def _repair_object(self, sent: Schema, shapes: list[Schema], depth: int) -> Schema:
+    def _convert(self, value: Any, branches: list[Schema], path: Path) -> Any:
+        # pydantic would read these as the numbers 1, 0, NaN and infinity.
+        is_no_number = type(value) is bool or (type(value) is str and _NOT_FINITE.fullmatch(value))
+        if is_no_number and _fitting(0, branches):
+            raise problems.refusal([problems.wrong(path, value, "It is not a number")], self._root)
+        if type(value) is int:
+            is_plain_text = any("format" not in branch for branch in _fitting("", branches))
+            return str(value) if is_plain_text else value
+        if type(value) is str:
+            with contextlib.suppress(InvalidArguments):
+                decoded = CheckedCopy().of(decode(value), len(path) + 1)
+                if _fitting(decoded, branches):
+                    return decoded
+        return value
+
+    def _repair_object(self, sent: Schema, shapes: list[Schema], path: Path) -> Schema:
         repaired = {}
         for name, value in sent.items():
             owners = [shape for shape in shapes if name in shape.get("properties", ())]
@@ -64,8 +77,9 @@ class Repairer:
                 or [shape.get("additionalProperties") for shape in shapes]
             )
             optional = any(name not in shape.get("required", ()) for shape in owners)
-            if value is not None or not optional or _fitting(None, branches):
-                repaired[name] = self._repair(value, branches, depth + 1)
+            value = self._repair(value, branches, (*path, name))
+            if not (optional and value in (None, "", "null") and not _fitting(value, branches)):
+                repaired[name] = value
         return repaired
 
     def _union(self, schemas: list[Any]) -> list[Schema]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 import re
 from pathlib import Path
@@ -56,12 +58,24 @@ class Settings(pydantic.BaseModel):
     @pydantic.field_validator("*")
     @classmethod
     def _place_paths(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        if isinstance(value, Path):
-            place = info.context or {}
-            return tenant_path(value, place.get("tenant_id"), place.get("base", Path()))
-        if type(value) in (list, tuple):
-            return type(value)(cls._place_paths(item, info) for item in value)
-        return value
+        place = info.context or {}
+        return _placed(value, place.get("tenant_id"), place.get("base", Path()))
+
+
+def _placed(value: Any, tenant_id: str | None, base: Path) -> Any:
+    """A setting with every path in it, however deep, made the tenant's."""
+    if isinstance(value, Path):
+        return tenant_path(value, tenant_id, base)
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(_placed(item, tenant_id, base) for item in value)
+    if type(value) is dict:
+        return {key: _placed(item, tenant_id, base) for key, item in value.items()}
+    if isinstance(value, pydantic.BaseModel) or dataclasses.is_dataclass(type(value)):
+        value = copy.copy(value)
+        fields = getattr(value, "__dataclass_fields__", None) or type(value).model_fields
+        for name in fields:
+            object.__setattr__(value, name, _placed(getattr(value, name), tenant_id, base))
+    return value
 
 
 class WorkspaceSettings(Settings):

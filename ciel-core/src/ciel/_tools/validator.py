@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -10,13 +12,14 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema, to_json
 from typing_extensions import TypedDict
 
-from ciel._tools import problems
+from ciel._tools import problems, unions
 from ciel._tools.repair import Repairer
 from ciel._values.arguments import InvalidArguments
 from ciel._values.schema import Schema, map_schema
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, validate_by_name=True)
 _MOST_ERRORS_READ = 1000
+_may_hold_no_number = re.compile(rb'[:,\[](?:true|false|"(?i:\s*[+-]?(?:nan|inf)))').search
 
 
 class PlainSchema(GenerateJsonSchema):
@@ -33,6 +36,11 @@ class PlainSchema(GenerateJsonSchema):
 
     def sort(self, value: Schema, parent_key: str | None = None) -> Schema:
         return value
+
+    def generator_schema(self, schema: core_schema.GeneratorSchema) -> Schema:
+        if self.mode == "validation":
+            raise TypeError("an Iterable is checked too late and read only once; write list")
+        return super().generator_schema(schema)
 
     def model_schema(self, schema: core_schema.ModelSchema) -> Schema:
         self._note_leniency(schema["cls"].model_config)
@@ -70,17 +78,19 @@ class Validator:
         # A misspelt key inside a model is a mistake too, unless some model says otherwise.
         self._extra: Literal["forbid"] | None = None if generator.has_lenient_model else "forbid"
         self._repairer = Repairer(self.schema)
+        self._branching = unions.branching(self.schema)
 
     def validate(self, sent: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        for name, value in sent.items():
-            # pydantic would read `true` as the number 1.
-            if type(value) is bool and self._refuses(name, value):
-                problem = problems.wrong([name], value, "A boolean does not fit here")
-                raise problems.refusal([problem], self.schema)
-        try:
+        if self._branching > 1:
+            sent = self._repairer.repair(sent)  # First, because text may decode to more levels.
+            unions.check_work(sent, self._branching)
+        # pydantic takes `true` and "NaN" for numbers, so the repairer must see those.
+        if not _may_hold_no_number(to_json(sent, fallback=str, bytes_mode="hex")):
+            with contextlib.suppress(pydantic.ValidationError):
+                return sent, self._validator.validate_python(sent, extra=self._extra)
+        sent = self._repairer.repair(sent)
+        with contextlib.suppress(pydantic.ValidationError):
             return sent, self._validator.validate_python(sent, extra=self._extra)
-        except pydantic.ValidationError:
-            sent = self._repairer.repair(sent)
         try:
             # As JSON, because a strict model takes a date or a tuple only in that mode.
             text = to_json(sent, fallback=str)
@@ -90,9 +100,6 @@ class Validator:
                 message = f"The tool did not run: {error.error_count():,} values break its schema."
                 raise InvalidArguments(message) from None
             raise problems.refusal(self._problems(error), self.schema) from None
-
-    def _refuses(self, name: str, value: Any) -> bool:
-        return name in self.schema["properties"] and not self._repairer.accepts(name, value)
 
     def _problems(self, failure: pydantic.ValidationError) -> Iterator[problems.Problem]:
         for error in failure.errors(include_url=False):

@@ -18,12 +18,13 @@ MAX_DEPTH = 64
 _LARGEST_NUMBER = sys.float_info.max
 _MAX_PYTHON_LITERAL = 100_000  # Python's own parser is slow and memory-hungry on more.
 _has_huge_number = re.compile(r"[0-9](?:[eE]\+?[0-9]{3}|[0-9]{100})").search
-# Python's parser sees nothing else: it would skip comments, and warn on standard error.
+# Python's parser sees nothing else: it would skip comments, join strings and read 10,000 as 10, 0.
 _PLAIN_TOKEN = r"""(?x)
     [\s{}\[\](),:-]+
-    | '(?: \\[\\"'nrtu] | [^'\\] )*'
-    | "(?: \\[\\"'nrtu] | [^"\\] )*"
-    | (?: [0-9.]+ (?:[eE][+-]?[0-9]+)? | [Tt]rue | [Ff]alse | null | None ) (?![\w.])
+    | '(?: \\[\\"'nrtu] | [^'\\] )*' (?!\s*['"])
+    | "(?: \\[\\"'nrtu] | [^"\\] )*" (?!\s*['"])
+    | (?:0|[1-9][0-9]*) (?:\.[0-9]+)? (?:[eE][+-]?[0-9]+)? (?![\w.])
+    | (?: [Tt]rue | [Ff]alse | null | None ) (?!\w)
 """
 
 _TOO_LARGE = f"The arguments are over the limit of {MAX_CHARACTERS:,} characters. Send less."

@@ -6,7 +6,8 @@ import dataclasses
 import io
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, MappingView, Set
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -14,7 +15,7 @@ import pydantic
 from pydantic_core import to_json, to_jsonable_python
 
 from ciel._values.media import Media
-from ciel._values.secrets import Secrets
+from ciel._values.secrets import MASK, Secrets
 
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
@@ -26,10 +27,11 @@ _MAX_INT_BITS = 14_000  # Python refuses to print integers of over 4,300 digits.
 class Encoder:
     """Turns one value into JSON data with its secrets masked, and sets its media aside."""
 
-    __slots__ = ("_budget", "_characters", "_mask", "_open", "media")
+    __slots__ = ("_budget", "_characters", "_mask", "_open", "media", "used_up_iterator")
 
     def __init__(self, secrets: Secrets) -> None:
         self.media: list[Media] = []
+        self.used_up_iterator = False
         self._mask = secrets.mask
         self._budget = MAX_VALUES
         self._characters = MAX_CHARACTERS
@@ -40,7 +42,10 @@ class Encoder:
         if kind is str:
             return self._text(value)
         if kind is int:
-            return value if value.bit_length() < _MAX_INT_BITS else hex(value)
+            if value.bit_length() > _MAX_INT_BITS:
+                return hex(value)
+            # A secret may be a PIN or an account number.
+            return MASK if value > 999 and self._mask(str(value)) == MASK else value
         if kind is float:
             return value if math.isfinite(value) else str(value)
         if value is None or kind is bool:
@@ -98,14 +103,18 @@ class Encoder:
                 return f"[{len(value)} bytes of binary data]"
         if isinstance(value, Mapping):
             return self._object(value)
-        if isinstance(value, Set):
+        if isinstance(value, Set) and not isinstance(value, MappingView):
             return sorted(self._array(value), key=_set_order)
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
             return self._object(value._asdict())
-        if isinstance(value, tuple | list | range):
+        if isinstance(value, tuple | list | range | MappingView):
             return self._array(value)
         if isinstance(value, Iterator):
-            items = drained(value)
+            self.used_up_iterator = True
+            try:
+                items = drained(value)
+            except Exception as error:
+                return f"[cut: reading these items raised {type(error).__name__}]"
             return f"<{type(value).__name__}>" if items is value else self._array(items)
         if isinstance(value, pydantic.BaseModel) or not (names := _field_names(value)):
             return self._through_pydantic(value)
@@ -129,11 +138,13 @@ def _refuse() -> None:
 
 
 def _field_names(value: Any) -> list[str]:
-    """The fields of a dataclass or attrs class, less those hidden from its `repr`."""
+    """The fields of a dataclass, an attrs class or a namespace."""
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value))
     if dataclasses.is_dataclass(type(value)):
-        return [field.name for field in dataclasses.fields(value) if field.repr]
+        return [field.name for field in dataclasses.fields(value)]
     if attrs.has(type(value)):
-        return [field.name for field in attrs.fields(type(value)) if field.repr]
+        return [field.name for field in attrs.fields(type(value)) if field.name[0] != "_"]
     return []
 
 
@@ -152,6 +163,8 @@ def _last_resort(value: Any) -> Any:
         return _model_fields(value)
     if hasattr(value, "tolist"):  # NumPy and its relatives
         return value.tolist()
+    if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # A database's row
+        return dict(value)
     if any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return "".join(str(value))  # A plain str, even from a subclass.
     if isinstance(value, Collection):

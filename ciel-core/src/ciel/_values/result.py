@@ -25,6 +25,7 @@ ErrorKind = Literal[
     "cancelled",
     "outcome_unknown",
 ]
+PROVISIONAL = ("approval_pending", "in_progress")
 
 
 @attrs.frozen
@@ -49,7 +50,13 @@ class ToolResult:
     media: tuple[Media, ...] = attrs.field(default=(), init=False)
 
     def replace(self, **changes: Any) -> ToolResult:
-        """A copy with another `output`, `error` or `metadata`, for middleware to return."""
+        """A copy with another `output`, `error` or `metadata`, for middleware to return.
+
+        A new `error` withholds the output, and `error=None` makes a success.
+        """
+        if "error" in changes:
+            implied = ["output"] if changes["error"] else ["error_kind", "exception"]
+            changes = dict.fromkeys(implied) | changes
         media = () if "output" in changes else self.media
         return _derive(attrs.evolve(self, **changes), None, "", media)
 
@@ -105,7 +112,8 @@ def finished(
     encoder = Encoder(secrets)
     if not isinstance(outcome, ToolResult):
         data = encoder.encode(outcome)
-        result = ToolResult(id, name, outcome, duration_ms=duration_ms)
+        output = data if encoder.used_up_iterator else outcome
+        result = ToolResult(id, name, output, duration_ms=duration_ms)
         return _derive(result, data, capped(as_text(data), limit), tuple(encoder.media))
 
     data = encoder.encode(outcome.output)
@@ -119,7 +127,7 @@ def finished(
     result = ToolResult(
         id,
         name,
-        outcome.output,
+        data if encoder.used_up_iterator else outcome.output,
         error,
         error_kind=None if error is None else outcome.error_kind or "failed",
         duration_ms=duration_ms,

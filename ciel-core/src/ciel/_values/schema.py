@@ -22,6 +22,7 @@ _PYTHON_TYPES = {
     "float": "number",
     "bool": "boolean",
 }
+_TYPE_NAMES = (*_PYTHON_TYPES, *_PYTHON_TYPES.values())
 
 
 def map_schema(schema: Mapping[str, Any], change: Callable[[Schema], Schema]) -> Schema:
@@ -47,6 +48,8 @@ def map_schema(schema: Mapping[str, Any], change: Callable[[Schema], Schema]) ->
 
 def object_schema(written: Mapping[str, Any] | None) -> Schema:
     """The schema of a tool's arguments, from a full schema, bare properties or nothing."""
+    if written and "type" not in written and all(v in _TYPE_NAMES for v in written.values()):
+        written = {name: {"type": kind} for name, kind in written.items()}
     if not written or _is_bare_properties(written):
         written = {"type": "object", "properties": written or {}}
     return {"type": "object", **map_schema(written, _with_json_type)}

@@ -60,6 +60,11 @@ def _forms(secret: str) -> Iterator[str]:
     yield from (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1])
     yield from (quote(secret), quote(secret, safe=""), quote_plus(secret))
     yield base64.b64encode(secret.encode()).decode().rstrip("=")
+    # Inside longer base64, as in Basic authentication, it has one of three spellings.
+    for skipped in range(3):
+        tail = secret.encode()[skipped:]
+        if len(tail) >= 6:
+            yield base64.b64encode(tail[: len(tail) // 3 * 3]).decode()
     # A header's credential, or a URL's password, is echoed without the rest as often as with it.
     if part := re.match(r"(?i)(?:bearer|basic|token) +(\S+)$|[\w+]+://[^/@:]*:([^/@]+)@", secret):
         yield from _forms(part[1] or part[2])
