@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import ciel
 from support_bridges import SERVERS
 
-DESKTOP = """{
+DESKTOP = """```json
+{
   // Saved by an editor.
   "globalShortcut": "",
   "mcpServers": {
@@ -24,7 +25,8 @@ DESKTOP = """{
     "off": {"command": "absent", "disabled": true}
   }
 }
-""".replace("COMMAND", json.dumps(sys.executable))
+```
+""".replace("COMMAND", json.dumps(f" {sys.executable} "))
 DESKTOP = DESKTOP.replace("SCRIPT", json.dumps(str(SERVERS / "unruly.py")))
 
 
@@ -56,7 +58,7 @@ def test_desktop_json_as_people_save_it(encoding, tmp_path, monkeypatch):
         ('{"servers": {"a": {"url": "${NO_SUCH_VARIABLE}"}}}', "NO_SUCH_VARIABLE is not set"),
         ('{"servers": {"a": {"url": "${input:address}"}}}', "nobody is there to ask"),
         ('{"a": {"command": "x"}}', 'expected {"mcpServers"'),
-        ("", "line 1"),
+        ("", "is empty"),
         pytest.param("[" * 200_000, "nested too deeply", id="deep"),
     ],
 )

@@ -65,6 +65,11 @@ class Definition(Table):
     timeout: Seconds = 60
     start_timeout: Seconds = 60
 
+    @pydantic.field_validator("command", "url")
+    @classmethod
+    def _trimmed(cls, value: str | None) -> str | None:
+        return value and value.strip()
+
     @pydantic.model_validator(mode="after")
     def _has_one_way_in(self) -> Self:
         if bool(self.command) == bool(self.url):

@@ -20,6 +20,7 @@ _KEYS = {
     **dict.fromkeys(["disabledTools", "excludeTools"], "exclude"),
     "includeTools": "tools",
 }
+_FENCE = re.compile(r"(?m)^```\w*$")  # Copied from a README along with the JSON.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)")
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
@@ -88,8 +89,11 @@ def _parse(text: str, path: Path) -> Any:
                 raise ciel.ConfigError(f"{path}: {key!r} is there twice. Remove or rename one.")
         return table
 
+    text = _FENCE.sub("", text)
     text = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
     text = _LAST_COMMA.sub(lambda found: found[1] or "", text)
+    if not text.strip():
+        raise ciel.ConfigError(f"{path} is empty. Add its mcpServers, or do not import it.")
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except RecursionError:
