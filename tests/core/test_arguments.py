@@ -1,6 +1,7 @@
 """Arguments, as models send them."""
 
 import contextlib
+import datetime
 import http.server
 import json
 import threading
@@ -95,6 +96,14 @@ def test_a_recursive_union_cannot_stall_the_process(depth, kind):
         term = {"op": "mul", "of": term}
     assert call_tool(evaluate, {"term": term}).error_kind == kind
     assert call_tool(evaluate, {"term": json.dumps(term)}).error_kind == kind
+
+
+@pytest.mark.parametrize("sent", ["20300131", 20300131, "2030"])
+def test_digits_are_no_date(sent):
+    def book(day: datetime.datetime | None): ...
+
+    assert "ISO 8601" in call_tool(book, {"day": sent}).error
+    assert call_tool(book, {"day": "2030-01-31"}).error is None
 
 
 def test_raw_line_breaks_and_lone_surrogates():

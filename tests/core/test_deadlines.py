@@ -4,12 +4,14 @@ import asyncio
 import contextvars
 import sys
 import threading
+import time
 
 import pytest
 
 import ciel
 from ciel.testing import ScriptedProvider, acall_tool, call_tool, tool_call
 from support import run
+from support_core import plugin
 
 
 def test_plain_functions_run_side_by_side_and_see_context_variables():
@@ -153,3 +155,28 @@ async def test_calls_over_the_limit_queue_and_cancelled_ones_free_their_place():
     peak = 0
     await asyncio.gather(*(toolbox.acall("work", {"n": n}) for n in range(9)))
     assert peak == 3
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_caller_that_leaves_around_the_deadline_changes_no_truth(turns):
+    started, release, kinds = threading.Event(), threading.Event(), []
+
+    @ciel.tool(timeout=0.05)
+    def stuck():
+        started.set()
+        release.wait(20)
+
+    watcher = plugin(observer=lambda call, result: kinds.append(result.error_kind))
+    call = asyncio.create_task(ciel.Toolbox(tools=[stuck], plugins=[watcher]).acall("stuck"))
+    for _ in range(20):
+        await asyncio.sleep(0)
+    started.wait(20)
+    time.sleep(0.06)  # The deadline has now passed, but the loop has yet to notice.
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    call.cancel()
+    await asyncio.wait([call])
+    await asyncio.sleep(0)
+    release.set()
+    assert kinds == ["outcome_unknown"]

@@ -5,7 +5,7 @@ import types
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 
 import ciel
 from support_core import plugin
@@ -277,3 +277,16 @@ def test_an_approver_whose_question_was_withdrawn_denies(bank):
         await question
 
     assert bank.toolbox(approver=approver).call("refund", {"amount": 1}).error_kind == "denied"
+
+
+def test_an_approver_sees_fields_that_a_model_excludes():
+    class Mail(BaseModel):
+        bcc: str = Field(exclude=True)
+        password: SecretStr
+
+    @ciel.tool(approval=True)
+    def send(mail: Mail): ...
+
+    toolbox = ciel.Toolbox(tools=[send], approver=lambda call: ciel.Decision.wait())
+    result = toolbox.call("send", {"mail": {"bcc": "x", "password": "hunter22"}})
+    assert result.metadata["arguments"] == {"mail": {"bcc": "x", "password": "**********"}}

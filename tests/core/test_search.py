@@ -65,7 +65,7 @@ def test_what_the_model_finds_stays_for_the_conversation():
     offered = [[spec.name for spec in request.tools] for request in model.requests]
     assert offered[0] == ["search_tools", "getHTTPStatus"]
     assert offered[1] == offered[2] == [*offered[0], "ship"]
-    assert offered[3] == ["search_tools", "clima", "ship"]
+    assert offered[3] == ["search_tools", "clima", "getHTTPStatus", "ship"]
     assert response.tool_results[1].output == "ship"
 
 

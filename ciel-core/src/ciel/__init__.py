@@ -22,6 +22,9 @@ from ciel._values.hookimpl import hookimpl
 from ciel._values.media import Media
 
 if TYPE_CHECKING:
+    from ciel import events as events
+    from ciel import providers as providers
+    from ciel import runtime as runtime
     from ciel._agent.agent import Agent
     from ciel._agent.response import AgentResponse
     from ciel._toolbox import Toolbox
@@ -63,15 +66,16 @@ _LAZY = {
     "ToolResult": "ciel._values.result",
     "Toolbox": "ciel._toolbox",
 }
+_MODULES = ("events", "providers", "runtime", "testing")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("events", "providers", "runtime", "testing"):
+        if name in _MODULES:
             return importlib.import_module(f"ciel.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'ciel' has no attribute {name!r}")
         return globals().setdefault(name, getattr(importlib.import_module(_LAZY[name]), name))
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, *_MODULES]

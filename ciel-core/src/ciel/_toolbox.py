@@ -85,9 +85,9 @@ class Toolbox:
         )
         self.config: Config = self._provider.config
         self.plugins = self._provider.plugins
-        self._tenancy = self._provider._tenancy
-        self._tenancy.enable_for_all(names)
-        self._tenancy.check()
+        self._engine = self._provider._engine
+        self._engine.tenancy.enable_for_all(names)
+        self._engine.tenancy.check()
         self._dispatcher = DefaultToolDispatcher(self._provider)
 
     def specs(self, *, tenant_id: str | None = None) -> list[ToolSpec]:
@@ -104,7 +104,7 @@ class Toolbox:
 
     async def atools(self, *, tenant_id: str | None = None) -> list[Tool]:
         """The async twin of `tools`."""
-        return list((await self._tenancy.resolve(tenant_id)).catalog.tools)
+        return list((await self._engine.tenancy.resolve(tenant_id)).catalog.tools)
 
     def settings(self, toolset: str, *, tenant_id: str | None = None) -> Settings:
         """A tenant's settings of a toolset. Raises `ConfigError` if they are broken."""
@@ -112,7 +112,7 @@ class Toolbox:
 
     async def asettings(self, toolset: str, *, tenant_id: str | None = None) -> Settings:
         """The async twin of `settings`."""
-        tenant = await self._tenancy.resolve(tenant_id)
+        tenant = await self._engine.tenancy.resolve(tenant_id)
         owners = {owner.name: owner for owner in tenant.catalog.settings_owners}
         if settings := tenant.settings(owners.get(toolset)):
             return settings
@@ -128,8 +128,8 @@ class Toolbox:
         """The async twin of `search`."""
         if limit < 1:
             raise ValueError(f"limit must be at least 1, not {limit}.")
-        catalog = (await self._tenancy.resolve(tenant_id)).catalog
-        return [tool.spec for tool in await self._provider._search(catalog, query, limit)]
+        catalog = (await self._engine.tenancy.resolve(tenant_id)).catalog
+        return [tool.spec for tool in await self._engine.search(catalog, query, limit)]
 
     def call(
         self,

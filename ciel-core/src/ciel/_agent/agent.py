@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Self, TypedDict, Unpack
 
 from ciel._agent.driver import Driver, events_of
@@ -70,7 +70,8 @@ class Agent:
 
         `tenant_id`, `session_id`, `user` and `metadata` fill each tool's `Context`. `history` is
         an earlier response's `messages`. `max_turns`, 10 by default, limits the model's replies.
-        An exception that ends the run, cancellation too, carries the run so far as `run`.
+        An exception that ends the run, cancellation too, carries the run so far as `run`; under
+        `asyncio.timeout` that exception is the `__cause__` of the `TimeoutError`.
         """
         return run_sync(self.arun(prompt, **options))
 
@@ -78,7 +79,7 @@ class Agent:
         """The async twin of `run`."""
         return await self._driver.begin(await self.steps.start(prompt, **options))
 
-    def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncIterator[Event]:
+    def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
         """Like `arun`, but yields the events of `ciel.events` as they happen."""
 
         async def run(emit: Emit) -> AgentResponse:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import attrs
 
@@ -62,7 +62,7 @@ class Driver:
         try:
             await store.save(state, expected_version=expected)
         except RunConflict:
-            if not self._steps._provider._journal:  # Then a call could run twice.
+            if not self._steps._engine.journal:  # Then a call could run twice.
                 raise
             return await self._load(state.info.run_id, state.info.tenant_id)
         return state
@@ -72,14 +72,14 @@ class Driver:
             raise CielError(
                 "Only a stored run can be resumed. Add a run store, such as the ledger."
             )
-        await self._steps._tenancy.resolve(tenant_id)
+        await self._steps._engine.tenancy.resolve(tenant_id)
         state = await self._store.load(run_id, tenant_id=tenant_id)
         if state is None or state.info.tenant_id != tenant_id:
             raise UnknownRun(f"There is no run {run_id!r} for this tenant.")
         return resumed(state)
 
 
-async def events_of(run: Callable[[Emit], Awaitable[AgentResponse]]) -> AsyncIterator[Event]:
+async def events_of(run: Callable[[Emit], Awaitable[AgentResponse]]) -> AsyncGenerator[Event, None]:
     """A run's events as they happen. Leaving early cancels the run and waits for it to settle."""
     queue: asyncio.Queue[Event | BaseException] = asyncio.Queue()
     ending: list[BaseException] = []

@@ -38,7 +38,9 @@ class Models:
         model: str | None,
         options: Mapping[str, Any],
     ) -> None:
-        if provider is not None and not hasattr(provider, "complete"):
+        if provider is not None and (
+            isinstance(provider, type) or not hasattr(provider, "complete")
+        ):
             raise TypeError(
                 f"provider= takes an object with `async complete(request)`, not {provider!r}. "
                 "To name a model, use model=."
@@ -49,7 +51,7 @@ class Models:
             self._fixed = Model(provider, type(provider).__name__, model, options)
         self._asked = ModelChoice(model, options=options)
         self._built: Cache[object, ChatProvider] = Cache(MAX_PROVIDERS)
-        if self._fixed is None and (model or not toolbox._tenancy.is_declared):
+        if self._fixed is None and (model or not toolbox._engine.tenancy.is_declared):
             self._build(self._default())  # A mistake shows now, not in the first run.
 
     def choose(self, tenant: Tenant) -> Model:
@@ -93,16 +95,13 @@ async def ask(
     on_text: Callable[[str], None] | None,
 ) -> ChatResponse:
     """The model's reply. Only the request is retried, and only while none of it has been shown."""
-    shown: list[bool] = []
+    stream = _Stream(on_text) if on_text else None
     while True:
         try:
-            if on_text is None:
-                reply = await provider.complete(request)
-            else:
-                reply = await _stream(provider, request, on_text, shown)
+            reply = await (stream.read(provider, request) if stream else provider.complete(request))
         except (RateLimitError, UnavailableError) as error:
             wait = random.uniform(0.5, 1.5) if error.retry_after is None else error.retry_after
-            if not retries or shown or wait > LONGEST_WAIT:
+            if not retries or (stream and stream.has_shown_text) or wait > LONGEST_WAIT:
                 raise
             retries -= 1
             await asyncio.sleep(wait)
@@ -112,20 +111,23 @@ async def ask(
             return reply
 
 
-async def _stream(
-    provider: ChatProvider, request: ChatRequest, on_text: Callable[[str], None], shown: list[bool]
-) -> ChatResponse:
-    reply = None
-    pieces: Any = getattr(type(provider), "stream", ChatProvider.stream)(provider, request)
-    async with contextlib.aclosing(pieces):
-        async for piece in pieces:
-            if not isinstance(piece, str):
-                reply = piece
-            elif piece:
-                shown[:] = [True]
-                on_text(piece)
-    if not isinstance(reply, ChatResponse):
-        raise UnavailableError("The model's stream ended before its reply was whole.")
-    if not shown and reply.choice.message.content:
-        on_text(reply.choice.message.content)
-    return reply
+class _Stream:
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        self.has_shown_text = False
+        self._on_text = on_text
+
+    async def read(self, provider: ChatProvider, request: ChatRequest) -> ChatResponse:
+        reply = None
+        pieces: Any = getattr(type(provider), "stream", ChatProvider.stream)(provider, request)
+        async with contextlib.aclosing(pieces):
+            async for piece in pieces:
+                if not isinstance(piece, str):
+                    reply = piece
+                elif piece:
+                    self.has_shown_text = True
+                    self._on_text(piece)
+        if not isinstance(reply, ChatResponse):
+            raise UnavailableError("The model's stream ended before its reply was whole.")
+        if not self.has_shown_text and reply.choice.message.content:
+            self._on_text(reply.choice.message.content)
+        return reply

@@ -10,7 +10,7 @@ import attrs
 from pydantic import Field
 
 from ciel._agent.state import RunState
-from ciel._dispatch.provider import ToolProvider
+from ciel._dispatch.engine import Engine
 from ciel._setup.catalog import Catalog, wire_spec
 from ciel._tools.decorator import tool
 from ciel._tools.tool import Tool
@@ -29,10 +29,10 @@ class Offer:
     What it found is read back from the messages, so it lasts wherever the history goes.
     """
 
-    def __init__(self, provider: ToolProvider, max_tools: int) -> None:
+    def __init__(self, engine: Engine, max_tools: int) -> None:
         if max_tools < 2:
             raise ValueError("max_tools must be at least 2: one to search with and one to find.")
-        self._provider = provider
+        self._engine = engine
         self._max_tools = max_tools
         self._search_tool: Tool | None = None
 
@@ -49,11 +49,16 @@ class Offer:
             )
         return search
 
-    async def suggest(self, catalog: Catalog, prompt: str) -> tuple[str, ...]:
+    async def suggest(self, catalog: Catalog, messages: Sequence[ChatMessage]) -> tuple[str, ...]:
         if len(catalog.tools) <= self._max_tools:
             return ()
         limit = min(MOST_SUGGESTED, self._max_tools // 2)
-        return tuple([tool.name for tool in await self._provider._search(catalog, prompt, limit)])
+        *earlier, prompt = [message.content for message in messages if message.role == "user"]
+        tools = await self._engine.search(catalog, prompt, limit)
+        if earlier:  # The prompt may be a bare "Tuesday", in answer to the model's question.
+            before = await self._engine.search(catalog, " ".join(earlier[-2:]), limit)
+            tools = list(dict.fromkeys(tools[: (limit + 1) // 2] + before + tools))[:limit]
+        return tuple([tool.name for tool in tools])
 
     def specs(self, catalog: Catalog, state: RunState) -> tuple[ToolSpec, ...]:
         search = self.search_tool(catalog)
@@ -72,8 +77,8 @@ class Offer:
         ctx: Context,
     ) -> str:
         """Search the many tools that you do not see yet. You can then call what it finds."""
-        catalog = (await self._provider._tenancy.resolve(ctx.tenant_id)).catalog
-        found = await self._provider._search(catalog, query, min(MOST_FOUND, self._max_tools - 1))
+        catalog = (await self._engine.tenancy.resolve(ctx.tenant_id)).catalog
+        found = await self._engine.search(catalog, query, min(MOST_FOUND, self._max_tools - 1))
         lines = [
             f"- {t.spec.wire_name}: {' '.join(t.spec.description.split())[:200]}" for t in found
         ]

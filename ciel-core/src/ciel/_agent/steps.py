@@ -15,7 +15,6 @@ from ciel._agent.response import CallFinished, CallProgress, CallStarted, Event,
 from ciel._agent.state import RunInfo, RunState
 from ciel._agent.store import RunStore
 from ciel._dispatch import tracing
-from ciel._dispatch.dispatcher import new_id
 from ciel._dispatch.journal import Unrecorded
 from ciel._dispatch.passage import Passage, run_all
 from ciel._dispatch.progress import Relay
@@ -23,6 +22,7 @@ from ciel._setup.tenant import Tenant
 from ciel._toolbox import Toolbox
 from ciel._values.chat import ChatMessage, ChatRequest, ChatResponse
 from ciel._values.context import Context
+from ciel._values.ids import new_id
 from ciel._values.result import ToolResult
 
 Emit = Callable[[Event], None]
@@ -40,12 +40,11 @@ class Steps:
         max_tools: int,
         model_retries: int,
     ) -> None:
-        self._provider = toolbox._provider
-        self._tenancy = toolbox._tenancy
+        self._engine = toolbox._engine
         self._store: RunStore | None = toolbox.plugins.ask_one("ciel_run_store")
         self._models = choice
         self._preamble = (ChatMessage("system", instructions),) if instructions else ()
-        self._offer = Offer(self._provider, max_tools)
+        self._offer = Offer(self._engine, max_tools)
         self._retries = model_retries
 
     async def start(
@@ -63,7 +62,7 @@ class Steps:
         """The first state of a run. An unknown tenant, or one with broken settings, raises."""
         if not isinstance(max_turns, int) or max_turns < 1:
             raise ValueError(f"max_turns must be at least 1, not {max_turns!r}.")
-        tenant = await self._tenancy.resolve(tenant_id)
+        tenant = await self._engine.tenancy.resolve(tenant_id)
         tenant.check()
         messages = conversation(history or (), prompt, tenant.secrets)
         info = RunInfo(
@@ -73,13 +72,13 @@ class Steps:
             user=user,
             metadata=dict(metadata) if metadata else {},
             max_turns=max_turns,
-            suggested=await self._offer.suggest(tenant.catalog, messages[-1].content),
+            suggested=await self._offer.suggest(tenant.catalog, messages),
         )
         return RunState(info, messages)
 
     async def ask(self, state: RunState, *, emit: Emit | None = None) -> ChatResponse:
         """Do an `AskModel` step. With `emit`, the reply is streamed."""
-        tenant = await self._tenancy.resolve(state.info.tenant_id)
+        tenant = await self._engine.tenancy.resolve(state.info.tenant_id)
         model = self._models.choose(tenant)
         specs = self._offer.specs(tenant.catalog, state)
         request = ChatRequest(
@@ -108,7 +107,7 @@ class Steps:
         emit: Emit | None,
     ) -> None:
         """Fills `results` even if it is cancelled."""
-        tenant = await self._tenancy.resolve(state.info.tenant_id)
+        tenant = await self._engine.tenancy.resolve(state.info.tenant_id)
         passages = {place: self._passage(tenant, state, place, emit) for place in positions}
         outage = None
         try:
@@ -146,7 +145,14 @@ class Steps:
             on_progress=relay,
         )
         return Passage(
-            self._provider, tenant, request, tool, context, None, info.run_id, True, on_result
+            self._engine,
+            tenant,
+            request,
+            tool,
+            context,
+            run_id=info.run_id,
+            keyed=True,
+            on_result=on_result,
         )
 
 

@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import logging
+import os
 import threading
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from contextlib import AbstractAsyncContextManager
@@ -117,7 +118,8 @@ class ResourcePool:
     def _close_all(self) -> Iterator[list[_Owner]]:
         """Whom to wait for: first as each value falls out of use, then by force."""
         with self._lock:
-            owners = list(self._alive)
+            # After a fork, the parent's loops have no thread here, and the parent closes them.
+            owners = [owner for owner in self._alive if owner.process == os.getpid()]
             for owner in owners:
                 self._retire(owner)
         yield [owner for owner in owners if owner.loop.is_running()]
@@ -133,6 +135,7 @@ class _Owner:
     ) -> None:
         self.key = key
         self.version = version
+        self.process = os.getpid()
         self.users = 0
         self.value: Any = None
         self.error: BaseException | None = None

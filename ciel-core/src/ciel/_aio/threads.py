@@ -41,6 +41,7 @@ class Job:
         except asyncio.CancelledError:
             with self._lock:
                 self.stopped |= not self.started  # One that still waits for a thread never runs.
+            _workers.withdraw(self)
             raise
         if error is not None:
             raise error
@@ -93,34 +94,52 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 class _Workers:
+    """The thread that was idle last works first, so that after a burst the others can end."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
-        self._unfinished = 0
+        # Both are ordered sets: the inboxes of idle threads, and jobs for which none is left.
+        self._idle: dict[queue.SimpleQueue[Job], None] = {}
+        self._waiting: dict[Job, None] = {}
 
     def submit(self, job: Job) -> None:
         with self._lock:
-            if self._threads <= self._unfinished and self._threads < MAX_THREADS:
-                threading.Thread(target=self._work, name="ciel-worker", daemon=True).start()
+            if self._idle:
+                inbox, _ = self._idle.popitem()
+            elif self._threads < MAX_THREADS:
+                inbox = queue.SimpleQueue()
+                threading.Thread(target=self._work, args=[inbox], name="ciel", daemon=True).start()
                 self._threads += 1
-            self._unfinished += 1
-        self._jobs.put(job)
+            else:
+                self._waiting[job] = None
+                return
+        inbox.put(job)
 
-    def _free(self) -> None:
+    def withdraw(self, job: Job) -> None:
         with self._lock:
-            self._unfinished -= 1
+            self._waiting.pop(job, None)
 
-    def _work(self) -> None:
+    def _free(self, inbox: queue.SimpleQueue[Job]) -> None:
+        with self._lock:
+            if job := next(iter(self._waiting), None):
+                del self._waiting[job]
+                inbox.put(job)
+            else:
+                self._idle[inbox] = None
+
+    def _work(self, inbox: queue.SimpleQueue[Job]) -> None:
+        on_free = functools.partial(self._free, inbox)
         while True:
             try:
-                self._jobs.get(timeout=_IDLE_SECONDS).run(self._free)
+                inbox.get(timeout=_IDLE_SECONDS).run(on_free)
             except queue.Empty:
                 with self._lock:
-                    if self._threads > self._unfinished:
+                    if inbox in self._idle:
+                        del self._idle[inbox]
                         self._threads -= 1
                         return
 

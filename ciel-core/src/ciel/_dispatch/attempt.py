@@ -32,7 +32,7 @@ class Attempt:
         self._tenant = tenant
         self._injector = injector
         self._job: threads.Job | None = None
-        self._is_entered = False
+        self._is_entered = self._is_stopping = False
         self._value: Any = None
         self._error: BaseException | None = None
         self._wake: asyncio.Future[None] | None = None
@@ -50,7 +50,7 @@ class Attempt:
                 await self._wake
             finally:
                 timer.cancel()
-        if self._task.done():
+        if self._task.done() and not self._is_stopping:
             return self._own_outcome()
         result = await self.stop(
             "timeout", f"The call passed its limit of {self._tool.timeout:g} s"
@@ -60,8 +60,9 @@ class Attempt:
 
     async def stop(self, kind: ErrorKind, why: str) -> Any:
         """Cancel the tool, and say truthfully how far it got."""
-        if self._task.done():
+        if self._task.done() and not self._is_stopping:
             return self._own_outcome()
+        self._is_stopping = True
         self._task.cancel()
         await asyncio.wait([tasks.keep(self._task)], timeout=GRACE_SECONDS)
         if self.is_running:
@@ -94,7 +95,7 @@ class Attempt:
     def _own_outcome(self) -> Any:
         error = self._error
         if error is None:
-            if self._task.cancelled():
+            if self._task.cancelled() and not self.has_begun:
                 return failure("cancelled", "The tool did not run: the call was cancelled.")
             return self._value
         if not isinstance(error, ToolError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from ciel._setup.tenant import Tenant
 from ciel._tools.tool import Tool
 from ciel._values.chat import ToolCall, as_tool_calls, with_unique_ids
 from ciel._values.context import Context, ProgressHandler
+from ciel._values.ids import new_id
 from ciel._values.result import ToolResult
 
 
@@ -41,12 +41,12 @@ class DefaultToolDispatcher:
 
         `on_progress(done, total, message)` is called on the caller's event loop.
         """
+        if not isinstance(name, str):
+            raise TypeError(f"A tool is called by its name, not by {name!r}. Pass tool.name.")
         tenant = await self.provider._admit(tenant_id)
         relay = on_progress and Relay(on_progress, tenant.secrets)
         key = idempotency_key or new_id()
-        request = ToolCall(
-            tool_call_id or f"call_{new_id() if idempotency_key else key}", name, arguments
-        )
+        request = ToolCall(tool_call_id or f"call_{new_id()}", name, arguments)
         context = Context(
             tenant_id=tenant_id,
             session_id=session_id,
@@ -57,9 +57,8 @@ class DefaultToolDispatcher:
             on_progress=relay,
         )
         tool = self._find(tenant, name, toolset)
-        passage = Passage(
-            self.provider, tenant, request, tool, context, toolset, keyed=bool(idempotency_key)
-        )
+        engine, keyed = self.provider._engine, bool(idempotency_key)
+        passage = Passage(engine, tenant, request, tool, context, toolset, keyed=keyed)
         try:
             return await passage.run()
         finally:
@@ -89,14 +88,10 @@ class DefaultToolDispatcher:
                 idempotency_key=new_id(),
             )
             tool = self._find(tenant, request.name, toolset)
-            passages.append(Passage(self.provider, tenant, request, tool, context, toolset))
+            passages.append(Passage(self.provider._engine, tenant, request, tool, context, toolset))
         return await run_all(passages)
 
     def _find(self, tenant: Tenant, name: str, toolset: str | None) -> Tool | None:
         if toolset is not None:
             return tenant.catalog.find(name, toolset)
         return tenant.catalog.find(name, self.default_toolset) or tenant.catalog.find(name)
-
-
-def new_id() -> str:
-    return os.urandom(16).hex()

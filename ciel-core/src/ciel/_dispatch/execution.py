@@ -12,9 +12,9 @@ import attrs
 from ciel._aio.tasks import despite_cancellation, keep
 from ciel._dispatch import approval
 from ciel._dispatch.attempt import GRACE_SECONDS, Attempt
+from ciel._dispatch.engine import Engine
 from ciel._dispatch.journal import unrecorded
 from ciel._dispatch.log import log_failure
-from ciel._dispatch.provider import ToolProvider
 from ciel._setup.tenant import Tenant
 from ciel._tools.call import Call, Decision
 from ciel._tools.tool import Tool
@@ -28,7 +28,7 @@ _LEASE_MARGIN = 5.0
 class Execution:
     """Whoever starts it must see `run` return, or else await `cancel`."""
 
-    _provider: ToolProvider
+    _engine: Engine
     _tenant: Tenant
     _tool: Tool
     _call: Call
@@ -41,11 +41,14 @@ class Execution:
     _result: ToolResult | None = None
 
     async def run(self) -> ToolResult:
-        provider, tool = self._provider, self._tool
-        self._has_slot = await provider._slots.take(self._tenant.id, tool.timeout)
+        engine, tool = self._engine, self._tool
+        self._has_slot = await engine.slots.take(self._tenant.id, tool.timeout)
+        if self._result:  # Cancelled from another task, while it waited.
+            self._free_slot()
+            return self._result
         if not self._has_slot:
             return self._end(self._busy())
-        if provider._journal:
+        if engine.journal:
             self._claim = keep(asyncio.create_task(self._ask_for_claim()))
             if instead := await asyncio.shield(self._claim):
                 return self._end(instead)
@@ -55,7 +58,7 @@ class Execution:
                 await asyncio.sleep(min(0.05 * 2**number, _LONGEST_PAUSE))
             if self._result:  # Cancelled from another task.
                 return self._result
-            self._attempt = Attempt(tool, self._call, self._tenant, provider._injector)
+            self._attempt = Attempt(tool, self._call, self._tenant, engine.injector)
             outcome = await self._attempt.outcome()
             if not self._attempt.may_retry:
                 break
@@ -78,22 +81,25 @@ class Execution:
         return self._result
 
     def _busy(self) -> ToolResult:
-        if self._provider._journal and self._call.run_id:
+        if self._engine.journal and self._call.run_id:
             # Not final: the call may be approved, or be running in another process.
             return failure("in_progress", "The call waits for a free slot. Resume the run later.")
         return failure("busy", "The tool did not run: too many calls are in flight.")
 
-    def _end(self, outcome: Any) -> ToolResult:
-        """Free the slot once the tool has really stopped, and make the result."""
+    def _free_slot(self) -> None:
+        """Free the slot once the tool has really stopped."""
         if self._has_slot:
             self._has_slot = False
-            slots, tenant_id = self._provider._slots, self._tenant.id
+            slots, tenant_id = self._engine.slots, self._tenant.id
             if self._attempt and self._attempt.is_running:
                 slots.abandon(tenant_id)
                 release = functools.partial(slots.release, tenant_id, abandoned=True)
                 self._attempt.when_stopped(release)
             else:
                 slots.release(tenant_id)
+
+    def _end(self, outcome: Any) -> ToolResult:
+        self._free_slot()
         if self._decision is not None:
             plain = outcome if isinstance(outcome, ToolResult) else ToolResult(output=outcome)
             outcome = plain.replace(
@@ -103,7 +109,7 @@ class Execution:
         return self._result
 
     async def _ask_for_claim(self) -> ToolResult | None:
-        journal, tool = self._provider._journal, self._tool
+        journal, tool = self._engine.journal, self._tool
         assert journal
         attempts = (tool.retries + 1) * (tool.timeout + GRACE_SECONDS)
         try:
@@ -115,7 +121,7 @@ class Execution:
             return None if tool.read_only and self._decision is None else denied
 
     async def _settle(self, result: ToolResult) -> None:
-        if self._claim and (journal := self._provider._journal):
+        if self._claim and (journal := self._engine.journal):
             try:
                 if self._has_begun or (self._attempt and self._attempt.has_begun):
                     await journal.settle(self._call, result)

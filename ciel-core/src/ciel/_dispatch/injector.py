@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import inspect
@@ -12,11 +13,13 @@ from ciel._aio import threads
 from ciel._aio.pool import ResourcePool
 from ciel._dispatch.log import describe
 from ciel._setup.tenant import Tenant
-from ciel._tools.injection import Injection, Resource, needs_of
+from ciel._tools.injection import Injection, Resource
 from ciel._tools.tool import Tool
 from ciel._tools.toolset import Toolset
 from ciel._values.context import Context, copy_as
 from ciel._values.errors import PluginError
+
+DISCOVERY_SECONDS = 300
 
 
 class Injector:
@@ -53,7 +56,7 @@ class Injector:
         assert toolset.discover
         tenant.settings(toolset)  # Broken settings are the config's fault, not the toolset's.
         try:
-            async with contextlib.AsyncExitStack() as leases:
+            async with asyncio.timeout(DISCOVERY_SECONDS), contextlib.AsyncExitStack() as leases:
                 context = Context(tenant_id=tenant.id)
                 values = await self.fill(toolset._discovery_needs, tenant, toolset, context, leases)
                 found = await threads.call(toolset.discover, **values)
@@ -72,7 +75,7 @@ class Injector:
         async with contextlib.AsyncExitStack() as stack:
             # It serves all of the tenant's calls, so it must not learn of one call's user.
             context = Context(tenant_id=tenant.id)
-            values = await self.fill(needs_of(resource), tenant, owner, context, stack)
+            values = await self.fill(resource._injections, tenant, owner, context, stack)
             if inspect.isasyncgenfunction(resource.factory):
                 opened = resource.factory(**values)
             else:

@@ -19,10 +19,10 @@ import attrs
 
 from ciel._aio.tasks import despite_cancellation, is_leaving
 from ciel._dispatch import approval, tracing
+from ciel._dispatch.engine import Engine
 from ciel._dispatch.execution import Execution
 from ciel._dispatch.journal import unrecorded
 from ciel._dispatch.log import describe, log_failure
-from ciel._dispatch.provider import ToolProvider
 from ciel._setup.tenant import Tenant
 from ciel._tools.call import Call
 from ciel._tools.tool import Tool
@@ -41,7 +41,7 @@ _WITHHELD = "The tool ran, but its result is withheld: {}."
 class Passage:
     """One call. `tool` is None if the tenant has no such tool. `result` is set at the end."""
 
-    provider: ToolProvider
+    engine: Engine
     tenant: Tenant
     request: ToolCall
     tool: Tool | None
@@ -69,14 +69,14 @@ class Passage:
                 tracing.record_result(span, self._seen(), result)
         if self.on_result:
             self.on_result(result)
-        if self.provider._observers:
+        if self.engine.observers:
             await despite_cancellation(self._observe(result))
         return result
 
     async def cancel(self) -> None:
         """Give the call its result after its caller has left, or before it has begun."""
         result = await self._stop_execution()
-        if result and result.error is None and self.provider._middleware:
+        if result and result.error is None and self.engine.middleware:
             result = failure("failed", _WITHHELD.format("the call was cancelled"))
         self.result = self._finish(result or failure("cancelled", _NOT_RUN))
         await self._observe(self.result)
@@ -105,7 +105,7 @@ class Passage:
         return self._call
 
     def _through_middleware(self, tool: Tool, call: Call, depth: int) -> Awaitable[ToolResult]:
-        if depth == len(self.provider._middleware):
+        if depth == len(self.engine.middleware):
             return self._approve_and_run(tool, call)
         return self._wrap(tool, call, depth)
 
@@ -128,7 +128,7 @@ class Passage:
 
         try:
             before = _snapshot(call.arguments)
-            answer = self.provider._middleware[depth](call, proceed)
+            answer = self.engine.middleware[depth](call, proceed)
             answer = await answer if inspect.isawaitable(answer) else answer
         except ToolError as error:
             reason = describe(error).rstrip(".")
@@ -157,12 +157,12 @@ class Passage:
         return await self._execution.cancel() if self._execution else None
 
     async def _approve_and_run(self, tool: Tool, call: Call) -> ToolResult:
-        provider, decision = self.provider, None
-        if provider._observers:
+        engine, decision = self.engine, None
+        if engine.observers:
             call.masked_arguments  # noqa: B018  Fixed now, before the tool can alter them.
         if tool.approval is not False:
             try:
-                decision = await provider._gate.decide(call, tool.approval)
+                decision = await engine.gate.decide(call, tool.approval)
             except Exception as error:
                 return unrecorded(call, error)
         if decision is not None:
@@ -173,7 +173,7 @@ class Passage:
                 call = self._call = attrs.evolve(call, context=context)
         if self._is_over:  # Middleware has answered, and left `proceed` running.
             return failure("cancelled", _NOT_RUN)
-        self._execution = Execution(provider, self.tenant, tool, call, decision, self._finish)
+        self._execution = Execution(engine, self.tenant, tool, call, decision, self._finish)
         return await self._execution.run()
 
     def _finish(self, outcome: Any, *, afresh: bool = False) -> ToolResult:
@@ -186,12 +186,12 @@ class Passage:
             self.tool.spec.name if self.tool else self.tenant.secrets.mask(self.request.name[:200]),
             (time.perf_counter() - self._started) * 1000,
             self.tenant.secrets,
-            self.provider._limits.result_chars,
+            self.engine.limits.result_chars,
         )
         return self._finished
 
     async def _observe(self, result: ToolResult) -> None:
-        for observer in self.provider._observers:
+        for observer in self.engine.observers:
             try:
                 if inspect.isawaitable(pending := observer(self._seen(), result)):
                     await pending
@@ -261,8 +261,8 @@ async def run_all(passages: list[Passage]) -> list[ToolResult]:
     except asyncio.CancelledError:
         await despite_cancellation(_cancel_all(passages, running))
         raise
-    for error in [error for task in running if (error := task.exception())]:
-        raise error
+    if errors := [error for task in running if (error := task.exception())]:
+        raise errors[0]
     return [task.result() for task in running]
 
 

@@ -66,8 +66,8 @@ class Catalog:
     @functools.cached_property
     def tools(self) -> tuple[Tool, ...]:
         """In the order of registration, which keeps a vendor's prompt cache warm."""
-        for offers in self._clashes.values():
-            raise clash(*offers)
+        if self._clashes:
+            raise clash(*next(iter(self._clashes.values())))
         return tuple(dict.fromkeys(self._by_name.values()))
 
     @functools.cached_property

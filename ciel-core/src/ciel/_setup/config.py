@@ -11,7 +11,7 @@ import attrs
 
 from ciel._setup import config_file, discovery
 from ciel._setup.table import KEYS, Place, Table, expanded
-from ciel._values.errors import UnknownTenant
+from ciel._values.errors import ConfigError, UnknownTenant
 
 MAX_TENANT_ID = 128
 
@@ -89,7 +89,7 @@ class Config:
             value, place = place.table(value).get(key, {}), place / key
         return expanded(value, place)
 
-    def error(self, problem: str, *keys: str) -> Exception:
+    def error(self, problem: str, *keys: str) -> ConfigError:
         """A `ConfigError` that names the file and the line of a key, for a plugin to raise."""
         return attrs.evolve(self._common.place, keys=keys).error(problem)
 

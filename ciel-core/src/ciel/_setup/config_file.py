@@ -24,6 +24,7 @@ _BACKSLASH = (
 )
 _CAUSES = {
     "[“”‘’„«»]": "It has typographic quotes. Retype them as plain \" or '.",
+    r"^\s*```": "Remove the Markdown fence.",
     r'"[^"]*\\': _BACKSLASH,
     "[\u00a0\u2000-\u200b\u3000\ufeff]": "It has a non-breaking or invisible space. Retype it.",
     r"=\s*(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",

@@ -15,6 +15,7 @@ from ciel._values.spec import ToolSpec
 
 MAX_QUERY_CHARACTERS = 8000
 MAX_QUERY_WORDS = 200
+_SMALL_CATALOG = 100  # Among so few tools, even a word that most of them have says something.
 
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 # Chinese, Japanese and Thai have no spaces, so each of their characters counts as a word.
@@ -64,9 +65,6 @@ class Index:
             (count,) = self._db.execute("select count(*) from tools(?)", (term,)).fetchone()
             self._counts.put(term, count)
         return int(count)
-
-
-_SMALL_CATALOG = 100  # Among so few tools, even a word that most of them have says something.
 
 
 def _words(text: str) -> list[str]:

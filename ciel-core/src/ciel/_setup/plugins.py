@@ -79,11 +79,11 @@ class Plugins:
         except pluggy.PluginValidationError as error:
             raise PluginError(str(error)) from None
         answered = {caller.name for caller in self._manager.get_hookcallers(plugin) or ()}
-        for hook in answered.difference(_HOOKS):
+        if hook := min(answered.difference(_HOOKS), default=""):
             raise PluginError(
                 f"The plugin {name} has an unknown hook {hook}.{choices(hook, _HOOKS)}"
             )
-        for hook in set(_HOOKS).intersection(dir(plugin)) - answered:
+        if hook := min(set(_HOOKS).intersection(dir(plugin)) - answered, default=""):
             raise PluginError(f"Mark {hook} of the plugin {name} with @ciel.hookimpl.")
         if not answered:
             raise PluginError(f"The plugin {name} answers no hook. Mark one with @ciel.hookimpl.")

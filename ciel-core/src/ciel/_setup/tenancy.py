@@ -24,7 +24,8 @@ from ciel._values.errors import TenantRequired, UnknownTenant
 
 MAX_TENANTS = 10_000
 MAX_CATALOGS = 1_000
-SOURCE_SECONDS = 60
+SOURCE_SECONDS = 60  # How long a source's answer is kept.
+SOURCE_TIMEOUT = 30
 
 Discover = Callable[[Tenant, Toolset], Awaitable[Iterable[Tool]]]
 
@@ -129,7 +130,9 @@ class Tenancy:
         if tenant_id in declared:
             return common, declared[tenant_id]
         for source in self._sources:
-            if (answer := await threads.call(source, tenant_id)) is not None:
+            async with asyncio.timeout(SOURCE_TIMEOUT):
+                answer = await threads.call(source, tenant_id)
+            if answer is not None:
                 place = Place(f"The tenant source, for {tenant_id!r}")
                 return common, Table.read(answer, place, trusted=False)
         if "*" in declared:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pydantic
+from pydantic_core import ErrorDetails
 
 from ciel._setup.catalog import Catalog
 from ciel._setup.table import Table, expanded, laid_over
@@ -62,8 +63,8 @@ class Tenant:
 
     def check(self) -> None:
         """Raise if any of its settings are broken."""
-        for toolset in self._faults:
-            self.settings(toolset)
+        if self._faults:
+            self.settings(next(iter(self._faults)))
 
     @property
     def is_sound(self) -> bool:
@@ -76,34 +77,38 @@ class Tenant:
             merged = laid_over(merged, layer.settings.get(name, {}))
         places = {key: self._layer_of(name, key).place / "settings" / name / key for key in merged}
         values = {key: expanded(value, places[key]) for key, value in merged.items()}
+        faults = []
         try:
             settings = model.model_validate(
                 values, context={"tenant_id": self.id, "base": self._folder}
             )
         except pydantic.ValidationError as failure:
-            faults = []
-            for error in failure.errors(include_input=False):
-                place = self._layer_of(name, *error["loc"][:1]).place / "settings" / name
-                for key in error["loc"]:
-                    place /= key
-                missing = error["type"] == "missing"
-                faults.append(str(place.error("missing. Set it." if missing else error["msg"])))
+            faults = [self._describe(name, error) for error in failure.errors(include_input=False)]
+        except Exception as error:
+            place = self.layers[-1].place / "settings" / name
+            faults = [str(place.error(f"a validator raised {error!r}."))]
+        if faults:
             # A validator may quote the value that it refuses, which may be a secret.
-            hidden = Secrets(_secret_inputs(model, values))
-            raise ConfigError(hidden.mask("\n".join(faults))) from None
+            raise ConfigError(Secrets(_secret_inputs(model, values)).mask("\n".join(faults)))
         if self._workspaces and self.id and isinstance(settings, WorkspaceSettings):
             self._workspaces.claim(self.id, name, settings, self._layer_of(name, "root"))
         return settings
+
+    def _describe(self, toolset: str, error: ErrorDetails) -> str:
+        place = self._layer_of(toolset, *error["loc"][:1]).place / "settings" / toolset
+        for key in error["loc"]:
+            place /= key
+        return str(place.error("missing. Set it." if error["type"] == "missing" else error["msg"]))
 
     def _refuse_nested_roots(self) -> None:
         """A tool that writes in the outer folder could swap the inner one for a link."""
         spaces = {t: s for t, s in self._settings.items() if isinstance(s, WorkspaceSettings)}
         for (inner, within), (outer, around) in itertools.permutations(spaces.items(), 2):
             if around.writable and around.root in within.root.parents:
-                place = self._layer_of(inner.name, "root").place / "settings" / inner.name / "root"
+                place = self._layer_of(outer.name, "root").place / "settings" / outer.name / "root"
                 self._faults[inner] = place.error(
-                    f"it lies inside the writable root of {outer.name!r}, whose tools could "
-                    "redirect it. Give both the same root, or roots side by side."
+                    f"the root of {inner.name!r} lies inside the writable root of {outer.name!r}, "
+                    "whose tools could redirect it. Make them the same, or put them side by side."
                 )
 
     def _layer_of(self, toolset: str, key: object = None) -> Table:
@@ -119,7 +124,7 @@ def check_keys(layer: Table, name: str, model: type[Settings]) -> None:
         fields = model.model_fields.items()
         if all(isinstance(field.validation_alias, str | None) for _, field in fields):
             known = [str(field.validation_alias or key) for key, field in fields]
-            for key in layer.settings[name].keys() - known:
+            if key := next((key for key in layer.settings[name] if key not in known), None):
                 place = layer.place / "settings" / name / key
                 raise place.error(f"unknown key.{choices(str(key), known)}")
 

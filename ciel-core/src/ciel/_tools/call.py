@@ -48,16 +48,19 @@ class Call:
     @functools.cached_property
     def masked_arguments(self) -> dict[str, Any]:
         """The arguments as JSON data without secrets: fit to show, log or store."""
-        masked: dict[str, Any] = Encoder(self._secrets).encode(dict(self.arguments))
+        # Every field, even one that its model excludes: nobody may approve what they cannot see.
+        masked: dict[str, Any] = Encoder(self._secrets, every_field=True).encode(
+            dict(self.arguments)
+        )
         return masked
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         """A SHA-256 of the tool's name and exact arguments, the same in every process."""
         # Of the arguments as sent: validation may add a fresh id or time whenever it runs.
         declared = self.spec.parameters.get("properties", {}).items()
         defaults = {n: p["default"] for n, p in declared if isinstance(p, dict) and "default" in p}
-        arguments = Encoder(NO_SECRETS).encode({**defaults, **self._sent})
+        arguments = Encoder(NO_SECRETS, every_field=True).encode({**defaults, **self._sent})
         text = json.dumps([self.name, arguments], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 

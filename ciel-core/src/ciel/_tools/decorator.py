@@ -35,6 +35,9 @@ class ToolOptions(TypedDict, total=False):
 class ToolFunction(Generic[P, R]):
     """A decorated function: still callable as plain Python, and a tool through `as_tool`."""
 
+    # In slots, so that `functools.wraps` cannot copy them to a wrapper that they would bypass.
+    __slots__ = ("__dict__", "__weakref__", "_binding", "_fields", "as_tool")
+
     def __init__(self, binding: FunctionBinding, as_tool: Tool) -> None:
         functools.update_wrapper(self, binding.function, updated=())
         # With these, `inspect.iscoroutinefunction` sees what it sees in the function itself.
@@ -119,7 +122,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         read_only: The tool changes nothing.
         idempotent: Running it twice has the effect of running it once.
     """
-    for option in options.keys() - ToolOptions.__annotations__.keys():
+    if option := min(options.keys() - ToolOptions.__annotations__.keys(), default=None):
         hint = choices(option, ToolOptions.__annotations__)
         raise DefinitionError(f"@ciel.tool has no option {option!r}.{hint}")
     if function is None:

@@ -128,10 +128,11 @@ class FunctionBinding(Binding):
             try:
                 Validator({name: hint}, scope.names)
             except Exception as error:
+                cause = str(error).splitlines()[0].partition(". Set `")[0].rstrip(".")
                 raise self._bad_parameter(
                     name,
-                    f"its type has no JSON Schema ({str(error).splitlines()[0]}). Use a type that "
-                    "JSON can carry, or have it injected as a ciel.Resource.",
+                    f"its type has no JSON Schema ({cause}). Use a type that JSON can carry; a "
+                    "client or connection can be injected as a ciel.Resource.",
                 ) from error
         return Validator(fields, scope.names)
 

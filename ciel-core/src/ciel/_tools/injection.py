@@ -25,17 +25,13 @@ class Resource:
 
     def __init__(self, factory: Callable[..., Any]) -> None:
         self.factory = factory
-        self._needs = injections_of(factory, only=True)
+        self._injections = injections_of(factory, only=True)
 
     def __repr__(self) -> str:
         return f"Resource({getattr(self.factory, '__qualname__', self.factory)})"
 
 
 Injection = type[Context] | type[Settings] | Resource
-
-
-def needs_of(resource: Resource) -> dict[str, Injection]:
-    return resource._needs
 
 
 def injection_in(hint: Any) -> Injection | None:
@@ -48,7 +44,9 @@ def injection_in(hint: Any) -> Injection | None:
         return next(filter(None, map(injection_in, typing.get_args(hint))), None)
     if origin is None and isinstance(hint, type):
         return hint if Context in hint.__mro__ or Settings in hint.__mro__ else None
-    return injection_in(hint.__value__) if type(hint).__name__ == "TypeAliasType" else None
+    if type(origin or hint).__name__ == "TypeAliasType":
+        return next(filter(None, map(injection_in, [hint.__value__, *typing.get_args(hint)])), None)
+    return None
 
 
 def injections_of(function: Callable[..., Any], *, only: bool) -> dict[str, Injection]:
@@ -76,7 +74,7 @@ def settings_needed(injections: dict[str, Injection]) -> set[type[Settings]]:
     needed: set[type[Settings]] = set()
     for injection in injections.values():
         if isinstance(injection, Resource):
-            needed |= settings_needed(needs_of(injection))
+            needed |= settings_needed(injection._injections)
         elif issubclass(injection, Settings):
             needed.add(injection)
     return needed

@@ -41,6 +41,9 @@ class Repairer:
 
     def _repair(self, value: Any, branches: list[Schema], path: Path) -> Any:
         fitting = _fitting(value, branches)
+        if _is_number_for_date(value, fitting or branches):
+            problem = problems.wrong(path, value, "Write a date in ISO 8601, as in 2030-01-31")
+            raise problems.refusal([problem], self._root)
         if not fitting:
             value = self._convert(value, branches, path)
             fitting = _fitting(value, branches)
@@ -115,6 +118,13 @@ class Repairer:
 
 
 _ANYTHING: Schema = {}
+
+
+def _is_number_for_date(value: Any, branches: list[Schema]) -> bool:
+    """pydantic would take 20300131 for seconds since 1970."""
+    formats = {branch.get("format") for branch in branches if branch.get("type") != "null"}
+    is_for_date = bool(formats) and formats <= {"date", "date-time"}
+    return is_for_date and re.fullmatch(r"-?[0-9.]+", str(value)) is not None
 
 
 def _item(array: Schema, index: int) -> Any:

@@ -37,7 +37,14 @@ def tenant_path(template: Path, tenant_id: str | None, base: Path) -> Path:
     if str(at_home).startswith("~"):
         raise ValueError(f"there is no home folder {at_home.parts[0]}; write the path in full")
     parts = (segment if part == TENANT else part for part in at_home.parts)
-    return Path(os.path.abspath(base.joinpath(*parts)))
+    path = os.path.abspath(base.joinpath(*parts))
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:
+        raise ValueError("this locale cannot name that path; set PYTHONUTF8=1") from None
+    if "\0" in path:
+        raise ValueError("a path cannot hold a NUL character; remove it")
+    return Path(path)
 
 
 class Settings(pydantic.BaseModel):

@@ -63,6 +63,8 @@ class Tool:
             return f"timeout must be a positive number of seconds, not {self.timeout!r}"
         if not isinstance(self.retries, int) or self.retries < 0:
             return f"retries must be 0 or more, not {self.retries!r}"
+        if not isinstance(self.read_only, bool) or not isinstance(self.idempotent, bool):
+            return "read_only and idempotent must be True or False"
         if self.retries and not (self.read_only or self.idempotent):
             return "a retry could repeat its effect, so retries needs read_only or idempotent"
         if not isinstance(self.approval, bool) and not callable(self.approval):

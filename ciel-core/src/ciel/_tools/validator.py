@@ -63,6 +63,10 @@ def _without_title(schema: Schema) -> Schema:
     return schema
 
 
+def _as_json(sent: dict[str, Any]) -> bytes:
+    return to_json(sent, fallback=str, bytes_mode="hex")
+
+
 class Validator:
     """Validates arguments against `fields`, a type hint for each parameter."""
 
@@ -79,16 +83,16 @@ class Validator:
         self._extra: Literal["forbid"] | None = None if generator.has_lenient_model else "forbid"
         self._repairer = Repairer(self.schema)
         self._branching = unions.branching(self.schema)
+        self._needs_care = self._branching > 1 or "'format': 'date" in repr(self.schema)
 
     def validate(self, sent: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        if self._branching > 1:
-            sent = self._repairer.repair(sent)  # First, because text may decode to more levels.
-            unions.check_work(sent, self._branching)
-        # pydantic takes `true` and "NaN" for numbers, so the repairer must see those.
-        if not _may_hold_no_number(to_json(sent, fallback=str, bytes_mode="hex")):
+        # pydantic takes `true` and "NaN" for numbers, and numbers for dates. The repairer won't.
+        if not self._needs_care and not _may_hold_no_number(_as_json(sent)):
             with contextlib.suppress(pydantic.ValidationError):
                 return sent, self._validator.validate_python(sent, extra=self._extra)
         sent = self._repairer.repair(sent)
+        if self._branching > 1:
+            unions.check_work(sent, self._branching)
         with contextlib.suppress(pydantic.ValidationError):
             return sent, self._validator.validate_python(sent, extra=self._extra)
         try:

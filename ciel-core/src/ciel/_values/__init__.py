@@ -1,1 +1,1 @@
-"""Frozen values and pure functions. Nothing here does I/O."""
+"""Frozen values, and functions over them. Nothing here does I/O."""

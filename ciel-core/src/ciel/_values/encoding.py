@@ -6,7 +6,17 @@ import dataclasses
 import io
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, MappingView, Set
+from collections.abc import (
+    Collection,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    MappingView,
+    Set,
+    ValuesView,
+)
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +30,7 @@ from ciel._values.secrets import MASK, Secrets
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 MAX_CHARACTERS = 20_000_000
+MAX_MEDIA_BYTES = 32 * 1024 * 1024
 MAX_ITERATOR_ITEMS = 10_000
 _MAX_INT_BITS = 14_000  # Python refuses to print integers of over 4,300 digits.
 
@@ -27,14 +38,14 @@ _MAX_INT_BITS = 14_000  # Python refuses to print integers of over 4,300 digits.
 class Encoder:
     """Turns one value into JSON data with its secrets masked, and sets its media aside."""
 
-    __slots__ = ("_budget", "_characters", "_mask", "_open", "media", "used_up_iterator")
-
-    def __init__(self, secrets: Secrets) -> None:
+    def __init__(self, secrets: Secrets, *, every_field: bool = False) -> None:
+        self._every_field = every_field
         self.media: list[Media] = []
         self.used_up_iterator = False
         self._mask = secrets.mask
         self._budget = MAX_VALUES
         self._characters = MAX_CHARACTERS
+        self._media_bytes = MAX_MEDIA_BYTES
         self._open: set[int] = set()
 
     def encode(self, value: Any) -> Any:
@@ -94,6 +105,9 @@ class Encoder:
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, Media):
+            self._media_bytes -= len(value.data)
+            if self._media_bytes < 0:
+                return f"[cut: {value.mime_type} of {len(value.data)} bytes is too large]"
             self.media.append(value)
             return str(value)
         if isinstance(value, bytes | bytearray | memoryview):
@@ -105,9 +119,7 @@ class Encoder:
             return self._object(value)
         if isinstance(value, Set) and not isinstance(value, MappingView):
             return sorted(self._array(value), key=_set_order)
-        if isinstance(value, tuple) and hasattr(value, "_asdict"):
-            return self._object(value._asdict())
-        if isinstance(value, tuple | list | range | MappingView):
+        if isinstance(value, tuple | list | range | KeysView | ValuesView | ItemsView):
             return self._array(value)
         if isinstance(value, Iterator):
             self.used_up_iterator = True
@@ -116,6 +128,8 @@ class Encoder:
             except Exception as error:
                 return f"[cut: reading these items raised {type(error).__name__}]"
             return f"<{type(value).__name__}>" if items is value else self._array(items)
+        if self._every_field and isinstance(value, pydantic.BaseModel):
+            return self._object(dict(value))
         if isinstance(value, pydantic.BaseModel) or not (names := _field_names(value)):
             return self._through_pydantic(value)
         return self._object({name: getattr(value, name) for name in names})
@@ -161,6 +175,8 @@ def _model_fields(model: pydantic.BaseModel) -> dict[str, Any]:
 def _last_resort(value: Any) -> Any:
     if isinstance(value, pydantic.BaseModel):
         return _model_fields(value)
+    if hasattr(value, "to_dict"):  # A table of pandas or Polars, and many an SDK's objects
+        return value.to_dict()
     if hasattr(value, "tolist"):  # NumPy and its relatives
         return value.tolist()
     if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # A database's row
