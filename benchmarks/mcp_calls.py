@@ -84,7 +84,13 @@ def over_http(server, protocol):
         **({"Mcp-Method": "tools/call", "Mcp-Name": "add"} if protocol == NEWER else {}),
     }
 
+    last_used = 0.0
+
     def send(message):
+        nonlocal last_used
+        if time.monotonic() - last_used > 2:  # Both servers drop a connection that idles.
+            connection.close()
+        last_used = time.monotonic()
         connection.request("POST", "/mcp", json.dumps(message), headers)
         response = connection.getresponse()
         if session := response.getheader("Mcp-Session-Id"):
