@@ -1,0 +1,81 @@
+"""Ciel as users get it: installed outside the checkout, and run on a real model."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from support import ROOT, program, run
+
+pytestmark = pytest.mark.slow
+
+OWN_PROVIDER = """
+import ciel
+from ciel.runtime import ChatChoice, ChatMessage, ChatResponse
+
+@ciel.tool
+def who(ctx: ciel.Context): return ctx.tenant_id
+
+class Mine:
+    async def complete(self, request):
+        last = request.messages[-1]
+        calls = [{"id": "1", "name": "who", "arguments": {}}] if last.role == "user" else []
+        return ChatResponse(choice=ChatChoice(message=ChatMessage("assistant", last.content, calls)))
+
+print(ciel.Agent(provider=Mine(), tools=[who]).run("Who?", tenant_id="acme").text)
+try:
+    from ciel.providers import OpenAICompatibleProvider
+except ImportError as error:
+    print(error)
+try:
+    from ciel.runtime.tools_builtins import register_builtin_tools
+    register_builtin_tools(ciel.runtime.ToolRegistry())
+except ciel.ConfigError as error:
+    print(error)
+"""
+
+
+def output_of(python, script, folder):
+    (folder / "script.py").write_text(script, "utf-8")
+    return run(python, "script.py", cwd=folder).stdout
+
+
+def assert_the_quickstart_runs(python, folder):
+    shown = output_of(python, (ROOT / "examples/quickstart.py").read_text("utf-8"), folder)
+    assert re.search(r"call +get_weather.*Lima.*\nresult .*21.*\nanswer .*21", shown), shown
+
+
+def test_the_core_alone_runs_an_agent_and_says_what_else_to_install(clean_environment, tmp_path):
+    python = clean_environment("ciel-core") / "python"
+    answer, provider, builtins = output_of(python, OWN_PROVIDER, tmp_path).splitlines()
+    assert answer == "acme"
+    assert provider.endswith("pip install ./ciel-core './ciel-models[openai]'")
+    assert builtins.endswith("./ciel-builtins")
+
+
+def test_the_examples_run_from_built_wheels(clean_environment, tmp_path):
+    python = clean_environment("ciel-core", "ciel-models[local]") / "python"
+    assert_the_quickstart_runs(python, tmp_path)
+    by_hand = output_of(python, (ROOT / "examples/lowlevel_agent.py").read_text("utf-8"), tmp_path)
+    assert re.search(r"answer .*5,?555", by_hand)
+    readme = re.search(r"(?s)```python no-run\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))
+    assert "21" in output_of(python, readme[1], tmp_path)
+
+
+def test_the_quickstart_runs_after_pip_installs_a_git_url(tmp_path):
+    git, clone = program("git"), tmp_path / "ciel"
+    unbuilt = shutil.ignore_patterns(
+        ".git", ".*cache", ".tox", ".tools", ".venv", "__pycache__", "dist"
+    )
+    shutil.copytree(ROOT, clone, symlinks=True, ignore=unbuilt)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
+        run(git, *command, cwd=clone)
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    programs = tmp_path / "venv/bin"
+    wanted = f"ciel-framework[local] @ git+{clone.as_uri()}"
+    run(programs / "pip", "install", "--no-compile", wanted, cwd=tmp_path)
+    shutil.rmtree(clone)
+    assert_the_quickstart_runs(programs / "python", tmp_path)
+    assert "builtins" in run(programs / "ciel", "toolsets", cwd=tmp_path).stdout
