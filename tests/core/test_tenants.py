@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import random
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import pytest
 from pydantic import BaseModel, SecretStr
@@ -210,10 +210,13 @@ def test_separate_folders_need_no_flag():
             root_of("acme", {"root": root})
 
 
-def test_one_root_may_not_lie_inside_another_that_is_writable():
-    toolsets = [ciel.Toolset(n, settings=Folder, tools=[ciel.tool(ping, name=n)]) for n in "ab"]
+def test_one_root_may_not_lie_inside_another_that_runs_commands():
+    class Shell(Folder):
+        runs_commands: ClassVar = True
+
+    toolsets = [ciel.Toolset(n, settings=Shell, tools=[ciel.tool(ping, name=n)]) for n in "ab"]
     config = {"settings": {"a": {"root": "work"}, "b": {"root": "work/docs"}}}
-    with pytest.raises(ciel.ConfigError, match="inside the writable root of 'a'"):
+    with pytest.raises(ciel.ConfigError, match="inside the root of 'a'"):
         ciel.Toolbox(toolsets=toolsets, config=config).call("b")
 
 

@@ -21,7 +21,8 @@ class Mine:
     async def complete(self, request):
         last = request.messages[-1]
         calls = [{"id": "1", "name": "who", "arguments": {}}] if last.role == "user" else []
-        return ChatResponse(choice=ChatChoice(message=ChatMessage("assistant", last.content, calls)))
+        message = ChatMessage("assistant", last.content, tool_calls=calls)
+        return ChatResponse(choice=ChatChoice(message=message))
 
 print(ciel.Agent(provider=Mine(), tools=[who]).run("Who?", tenant_id="acme").text)
 try:

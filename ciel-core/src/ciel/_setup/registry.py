@@ -43,6 +43,7 @@ class ToolRegistry:
         self._groups: dict[str | None, dict[str, _Group]] = {None: {}}
         self._switches: dict[str | None, dict[str, bool]] = {None: {}}
         self._on_request: set[str] = set()  # Common toolsets that are off until asked for.
+        self._can_discover = False
         self._changes: Counter[str | None] = Counter()
 
     def register_tool(
@@ -68,6 +69,7 @@ class ToolRegistry:
             if group.source not in (None, toolset):
                 raise DefinitionError(f"Two toolsets are named {toolset.name!r}. Rename one.")
             group.source = toolset
+            self._can_discover |= toolset.discover is not None
             for tool in toolset.tools:
                 self.register_tool(toolset.name, tool, tenant_id)
             if not enabled and tenant_id is None:
@@ -129,6 +131,7 @@ class ToolRegistry:
             if toolset.name not in self._groups[None]:
                 self._groups[None][toolset.name] = _Group(tools, toolset)
                 self._on_request.add(toolset.name)
+                self._can_discover |= toolset.discover is not None
 
     def _group(self, name: str, tenant_id: str | None) -> _Group:
         self._note_change(tenant_id)

@@ -80,6 +80,8 @@ class Tenancy:
         if entry and entry.version == version and entry.expires > time.monotonic():
             return entry.tenant
         self._admit(tenant_id)
+        if not self._sources and not self._registry._can_discover:
+            return await self._refresh(tenant_id, entry, version)
         # Calls that arrive together share one look-up.
         flight = (asyncio.get_running_loop(), tenant_id, version, self._invalidations)
         if flight not in self._flights:

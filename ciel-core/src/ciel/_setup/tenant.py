@@ -101,14 +101,14 @@ class Tenant:
         return str(place.error("missing. Set it." if error["type"] == "missing" else error["msg"]))
 
     def _refuse_nested_roots(self) -> None:
-        """A tool that writes in the outer folder could swap the inner one for a link."""
+        """A command in the outer folder could swap the inner one for a link."""
         spaces = {t: s for t, s in self._settings.items() if isinstance(s, WorkspaceSettings)}
         for (inner, within), (outer, around) in itertools.permutations(spaces.items(), 2):
-            if around.writable and around.root in within.root.parents:
+            if around.runs_commands and around.root in within.root.parents:
                 place = self._layer_of(outer.name, "root").place / "settings" / outer.name / "root"
                 self._faults[inner] = place.error(
-                    f"the root of {inner.name!r} lies inside the writable root of {outer.name!r}, "
-                    "whose tools could redirect it. Make them the same, or put them side by side."
+                    f"the root of {inner.name!r} lies inside the root of {outer.name!r}, "
+                    "whose commands could redirect it. Make them the same, or put them side by side."
                 )
 
     def _layer_of(self, toolset: str, key: object = None) -> Table:

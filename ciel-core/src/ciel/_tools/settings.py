@@ -99,3 +99,8 @@ class WorkspaceSettings(Settings):
     def writable(self) -> bool:
         """Whether the toolset may change the folder."""
         return True
+
+    @property
+    def runs_commands(self) -> bool:
+        """Whether it can make links there. If so, no other toolset's root may lie inside."""
+        return False
