@@ -4,10 +4,11 @@ Two new environments get the core, the CLI and one toolset from the template; th
 more. Each case is a new process, and the environments take turns, so that both meet the same noise.
 """
 
+import resource
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -54,10 +55,16 @@ def wheel(project, folder):
     return next(out.glob("*.whl"))
 
 
+def processor_seconds():
+    """Start-up waits for nothing, and other programs disturb this less than they do the clock."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def milliseconds(bin, command):
-    start = time.perf_counter()
+    start = processor_seconds()
     subprocess.run([bin / command[0], *command[1:]], cwd=bin, check=True, capture_output=True)
-    return (time.perf_counter() - start) * 1000
+    return (processor_seconds() - start) * 1000
 
 
 def main():
@@ -70,12 +77,13 @@ def main():
         lean = environment(folder / "lean", wheels[:-UNUSED])
         crowded = environment(folder / "crowded", wheels)
 
-        print(f"| Fastest of {ROUNDS} | 1 toolset | {UNUSED} more | Added |\n|---|--:|--:|--:|")
+        print(f"| Processor time, median of {ROUNDS} | 1 toolset | {UNUSED} more | Added |")
+        print("|---|--:|--:|--:|")
         for name, command in CASES.items():
             pairs = [
                 (milliseconds(lean, command), milliseconds(crowded, command)) for _ in range(ROUNDS)
             ]
-            without, crowd = map(min, zip(*pairs, strict=True))
+            without, crowd = map(statistics.median, zip(*pairs, strict=True))
             print(f"| {name} | {without:.0f} ms | {crowd:.0f} ms | {crowd / without - 1:.1%} |")
 
 
