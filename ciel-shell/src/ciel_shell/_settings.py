@@ -26,12 +26,15 @@ class ShellSettings(ciel.WorkspaceSettings):
     max_processes: int = Field(default=256, ge=8)
     max_output_bytes: int = Field(default=16_000, ge=100)
 
+    @property
+    def runs_commands(self) -> bool:
+        """True, so no other toolset's root may lie inside this one."""
+        return True
+
     @model_validator(mode="after")
     def _refuse_nul(self) -> "ShellSettings":
         secrets = {name: text.get_secret_value() for name, text in self.secret_env.items()}
         for name, text in (self.env | secrets).items():
             if "\0" in text:
                 raise ValueError(f"the variable {name} holds a NUL character; remove it")
-        if any("\0" in str(path) for path in self.readable):
-            raise ValueError("a path in `readable` holds a NUL character; remove it")
         return self
