@@ -6,6 +6,7 @@ python benchmarks/fuzz_core.py arguments -max_total_time=180
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -179,37 +180,55 @@ def fuzz_encoder(data):
             except (TypeError, ValueError):  # Unhashable, or no list.
                 continue
     result = run(toolbox.acall("give", metadata={"value": stack[-1]}))
-    assert result.error is None, result
+    # A returned iterator is still the tool's own work, so its error fails the call.
+    assert result.error is None or isinstance(stack[-1], map), result
     check_result(result)
 
 
-CONFIG_WORDS = [
-    *["\n[tenants.a]\n", '\n[tenants."*"]\n', "\n[settings.vault]\n", "\n[limits]\n", "tenants."],
-    *["\n[tenants.b.settings.vault]\n", "\n[model]\n", "settings.", "vault.", "extra."],
-    *(f"\n{key}=" for key in ["model", "toolsets", "deny", "approval", "plugins", "settings"]),
-    *(f"\n{key}=" for key in [*VaultSettings.model_fields, "name", "api_key", "options"]),
-    *["\nresult_chars=", "\ncalls_per_tenant=", '["vault"]', '["give"]', '"local"', "true", "{}"],
-    *['\nroot="', '"\n', "{tenant_id}", "${HOME}", "${", "../", "~", r"\u0000", "C:\\t", "“"],
-    *["1979-05-27", "nan", "9" * 5000, "[" * 40, "]" * 40, "\ufeff", "\r\n", f'\nkey="{SECRET}"\n'],
+CONFIG_KEYS = [
+    *["model", "model.name", "model.api_key", "model.options", "toolsets", "deny", "approval"],
+    *["settings", "settings.vault", *(f"settings.vault.{k}" for k in VaultSettings.model_fields)],
+    *["plugins", "limits", "limits.result_chars", "limits.calls_per_tenant", "tenants"],
+]
+CONFIG_TABLES = ["", "tenants.a.", "tenants.B.", 'tenants."*".']
+CONFIG_VALUES = [
+    *['["vault"]', '["give"]', '"local"', '""', "true", "1", "-1", "100", "nan", "1979-05-27"],
+    *["{}", "[]", "[[1]]", "{a={b=1}}", '"data/{tenant_id}"', '"data/a"', '"data"', '"/"', '".."'],
+    *['"{tenant_id}/.."', '["x{tenant_id}"]', '"~nobody-here"', r'"\u0000"', r'"C:\temp"', "“a”"],
+    *['"${HOME}"', '"${NOT_SET}"', '"${"', "9" * 5000, "[" * 40 + "]" * 40, f'"{"x" * 5000}"'],
 ]
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]
 folder = tempfile.TemporaryDirectory()
 
 
+def config_bytes(data):
+    """Lines of real keys with any values, saved in some encoding, and perhaps spoilt."""
+    source = atheris.FuzzedDataProvider(data)
+    pick, lines = source.PickValueInList, [f'settings.vault.key = "{SECRET}"']
+    for _ in range(source.ConsumeIntInRange(0, 5)):
+        lines.append(f"{pick(CONFIG_TABLES)}{pick(CONFIG_KEYS)} = {pick(CONFIG_VALUES)}")
+    saved = pick(["\n", "\r\n", "\r"]).join(lines).encode(pick(ENCODINGS))
+    at = source.ConsumeIntInRange(0, len(saved))
+    return saved[:at] + source.ConsumeBytes(pick([0, 0, 0, 1, 100])) + saved[at:]
+
+
 def fuzz_config(data):
     """A file works, or is refused with one of Ciel's errors, which does not show the secret."""
     path = Path(folder.name, "ciel.toml")
-    choice, text = sum(data[:1]) % (len(ENCODINGS) + 1), spell(data[1:], CONFIG_WORDS)
-    path.write_bytes(text.encode(ENCODINGS[choice], "replace") if ENCODINGS[choice:] else data[1:])
-    try:
-        with ciel.Toolbox(toolsets=[vault], config=path) as configured:
-            configured.config.model  # noqa: B018
-            for tenant_id in configured.config.tenants or ["a"]:
+    path.write_bytes(config_bytes(data))
+    with clear_refusal(), ciel.Toolbox(toolsets=[vault], config=path) as configured:
+        for tenant_id in configured.config.tenants or ["a"]:
+            with clear_refusal():
                 run(configured.acall("typed", tenant_id=tenant_id))
+        configured.config.model  # noqa: B018
+
+
+@contextlib.contextmanager
+def clear_refusal():
+    try:
+        yield
     except ciel.CielError as error:
-        message = str(error)
-        message.encode()
-        assert SECRET not in message or SECRET in text.replace(f'\nkey="{SECRET}"\n', ""), message
+        assert SECRET.encode() not in str(error).encode(), error  # noqa: PT017
 
 
 TARGETS = {"arguments": fuzz_arguments, "encoder": fuzz_encoder, "config": fuzz_config}

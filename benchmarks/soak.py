@@ -211,12 +211,13 @@ async def make_call(toolbox, witness, case, number, call_id, chance):
         task.cancel()
         await asyncio.wait([task])
         returned = None if task.cancelled() else task.result()
-        while call_id not in witness.unclaimed:  # Observers may finish after the caller has left.
-            await asyncio.sleep(0)
+        await asyncio.sleep(0)  # Observers may finish just after the caller has left.
     else:
         returned = await call
 
-    [result] = witness.unclaimed.pop(call_id)
+    results = witness.unclaimed.pop(call_id, [])
+    assert len(results) == 1, (case, results)
+    [result] = results
     assert returned in (result, None), (returned, result)
     assert result.error_kind in case.kinds, (case, result)
     assert len(result.text) <= RESULT_CHARS
