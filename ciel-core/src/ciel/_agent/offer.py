@@ -11,7 +11,7 @@ from pydantic import Field
 
 from ciel._agent.state import RunState
 from ciel._dispatch.engine import Engine
-from ciel._setup.catalog import Catalog, wire_spec
+from ciel._setup.catalog import Catalog
 from ciel._tools.decorator import tool
 from ciel._tools.tool import Tool
 from ciel._values.chat import ChatMessage
@@ -63,13 +63,14 @@ class Offer:
     def specs(self, catalog: Catalog, state: RunState) -> tuple[ToolSpec, ...]:
         search = self.search_tool(catalog)
         if search is None:
-            return catalog.wire_specs
+            return tuple(catalog.wire_specs.values())
         suggested = list(filter(None, map(catalog.find, state.info.suggested)))
         found = list(filter(None, map(catalog.find, _names_in(state.messages, search.name))))
-        # If there is no room, the latest finds stay. New ones go last, which keeps caches warm.
-        kept = set(list(dict.fromkeys([*reversed(found), *suggested]))[: self._max_tools - 1])
-        offered = (tool for tool in dict.fromkeys([*suggested, *found]) if tool in kept)
-        return (search.spec, *map(wire_spec, offered))
+        offered = dict.fromkeys([*suggested, *found])  # New ones go last, which keeps caches warm.
+        by_priority = list(dict.fromkeys([*reversed(found), *suggested]))
+        for surplus in by_priority[self._max_tools - 1 :]:
+            del offered[surplus]
+        return (search.spec, *map(catalog.wire_specs.__getitem__, offered))
 
     async def search_tools(
         self,

@@ -28,7 +28,8 @@ class Slots:
     async def take(self, key: str | None, patience: float) -> bool:
         """Wait up to `patience` seconds for a slot, unless abandoned work holds them all."""
         with self._lock:
-            lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
+            if (lane := self._lanes.get(key)) is None:
+                lane = self._lanes[key] = _Lane()
             if lane.taken < self._limit:
                 lane.taken += 1
                 return True

@@ -45,15 +45,15 @@ class DefaultToolDispatcher:
             raise TypeError(f"A tool is called by its name, not by {name!r}. Pass tool.name.")
         tenant = await self.provider._admit(tenant_id)
         relay = on_progress and Relay(on_progress, tenant.secrets)
-        key = idempotency_key or new_id()
-        request = ToolCall(tool_call_id or f"call_{new_id()}", name, arguments)
+        fresh = new_id()
+        request = ToolCall(tool_call_id or f"call_{fresh}", name, arguments)
         context = Context(
             tenant_id=tenant_id,
             session_id=session_id,
             user=user,
             tool_call_id=request.id,
             metadata=dict(metadata) if metadata else {},
-            idempotency_key=key,
+            idempotency_key=idempotency_key or fresh,
             on_progress=relay,
         )
         tool = self._find(tenant, name, toolset)

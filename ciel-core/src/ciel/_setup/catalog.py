@@ -71,10 +71,10 @@ class Catalog:
         return tuple(dict.fromkeys(self._by_name.values()))
 
     @functools.cached_property
-    def wire_specs(self) -> tuple[ToolSpec, ...]:
-        return tuple(map(wire_spec, self.tools))
+    def wire_specs(self) -> dict[Tool, ToolSpec]:
+        """Each tool's spec, under its wire name."""
+        return {tool: _on_the_wire(tool.spec) for tool in self.tools}
 
 
-def wire_spec(tool: Tool) -> ToolSpec:
-    name = tool.spec.wire_name
-    return tool.spec if name == tool.name else attrs.evolve(tool.spec, name=name)
+def _on_the_wire(spec: ToolSpec) -> ToolSpec:
+    return spec if spec.wire_name == spec.name else attrs.evolve(spec, name=spec.wire_name)

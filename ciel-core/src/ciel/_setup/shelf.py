@@ -12,7 +12,7 @@ from ciel._setup.registry import ToolRegistry
 from ciel._setup.table import Place, Table
 from ciel._setup.tenant import check_keys
 from ciel._tools.toolset import Toolset
-from ciel._values.errors import choices
+from ciel._values.errors import ConfigError, choices
 
 
 class _Stock(NamedTuple):
@@ -32,9 +32,12 @@ class Shelf:
         """Put the toolsets that a layer names in the registry, switched off."""
         for name in layer.toolsets:
             if not self._registry._has(name, tenant_id):
-                if name not in self._installed:
-                    raise self._unknown(name, layer, layer.place / "toolsets")
-                self._registry._stock(load_toolset(name, config=self._config))
+                try:
+                    self._registry._stock(load_toolset(name, config=self._config))
+                except ConfigError:
+                    if name in self._installed:
+                        raise
+                    raise self._unknown(name, layer, layer.place / "toolsets") from None
 
     def check_toolsets(self, layer: Table) -> None:
         """Refuse the name of a toolset or setting that does not exist."""

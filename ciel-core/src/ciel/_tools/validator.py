@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -19,7 +18,6 @@ from ciel._values.schema import Schema, map_schema
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, validate_by_name=True)
 _MOST_ERRORS_READ = 1000
-_may_hold_no_number = re.compile(rb'[:,\[](?:true|false|"(?i:\s*[+-]?(?:nan|inf)))').search
 
 
 class PlainSchema(GenerateJsonSchema):
@@ -63,8 +61,10 @@ def _without_title(schema: Schema) -> Schema:
     return schema
 
 
-def _as_json(sent: dict[str, Any]) -> bytes:
-    return to_json(sent, fallback=str, bytes_mode="hex")
+def _may_pass_for_number(sent: dict[str, Any]) -> bool:
+    """A quick look for what pydantic would take for a number: `true`, `false`, NaN, infinity."""
+    text = to_json(sent, fallback=str, bytes_mode="hex").decode().lower()
+    return "true" in text or "false" in text or "nan" in text or "inf" in text
 
 
 class Validator:
@@ -83,13 +83,15 @@ class Validator:
         self._extra: Literal["forbid"] | None = None if generator.has_lenient_model else "forbid"
         self._repairer = Repairer(self.schema)
         self._branching = unions.branching(self.schema)
+        # Such arguments go past the repairer first, which refuses a number for a date.
         self._needs_care = self._branching > 1 or "'format': 'date" in repr(self.schema)
 
     def validate(self, sent: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        # pydantic takes `true` and "NaN" for numbers, and numbers for dates. The repairer won't.
-        if not self._needs_care and not _may_hold_no_number(_as_json(sent)):
-            with contextlib.suppress(pydantic.ValidationError):
+        if not self._needs_care and not _may_pass_for_number(sent):
+            try:
                 return sent, self._validator.validate_python(sent, extra=self._extra)
+            except pydantic.ValidationError:
+                pass
         sent = self._repairer.repair(sent)
         if self._branching > 1:
             unions.check_work(sent, self._branching)
