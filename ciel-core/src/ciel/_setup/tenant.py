@@ -108,7 +108,7 @@ class Tenant:
                 place = self._layer_of(outer.name, "root").place / "settings" / outer.name / "root"
                 self._faults[inner] = place.error(
                     f"the root of {inner.name!r} lies inside the root of {outer.name!r}, "
-                    "whose commands could redirect it. Make them the same, or put them side by side."
+                    "whose commands could redirect it. Make them the same, or keep them apart."
                 )
 
     def _layer_of(self, toolset: str, key: object = None) -> Table:
