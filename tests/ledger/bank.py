@@ -47,17 +47,21 @@ def build(url, folder, *, die_at=None, timeout=60):
                 reach("after the step was saved")
             return ChatResponse(ChatChoice(ChatMessage("assistant", last.content, calls)))
 
-    class Mortal(Ledger):
-        async def claim(self, call, *, lease):
-            reach("before the claim")
-            return await super().claim(call, lease=lease)
+    ledger = Ledger(url)
+    journal = ledger.ciel_call_journal()
+    claim, settle = journal.claim, journal.settle
 
-        async def settle(self, call, result):
-            reach("before the result was stored")
-            await super().settle(call, result)
-            reach("after the result was stored")
+    async def mortal_claim(call, *, lease):
+        reach("before the claim")
+        return await claim(call, lease=lease)
 
-    return ciel.Agent(provider=Model(), tools=[refund, safe_refund], plugins=[Mortal(url)])
+    async def mortal_settle(call, result):
+        reach("before the result was stored")
+        await settle(call, result)
+        reach("after the result was stored")
+
+    journal.claim, journal.settle = mortal_claim, mortal_settle
+    return ciel.Agent(provider=Model(), tools=[refund, safe_refund], plugins=[ledger])
 
 
 def wait_for_the_others():

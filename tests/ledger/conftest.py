@@ -62,6 +62,11 @@ def ledger(url):
 
 
 @pytest.fixture
+def journal(ledger):
+    return ledger.ciel_call_journal()
+
+
+@pytest.fixture
 def expire(sql):
     """Let the time of every approval run out."""
     return lambda: sql("UPDATE ciel_approvals SET expires_at = requested_at")

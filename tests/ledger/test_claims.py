@@ -93,94 +93,96 @@ def test_threads_with_their_own_loops_share_one_ledger(desk):
 
 @pytest.mark.anyio
 class TestLeases:
-    async def test_a_live_lease_means_in_progress(self, desk, ledger):
-        assert await ledger.claim(keyed_call(idempotent=True), lease=600) is None
+    async def test_a_live_lease_means_in_progress(self, desk, journal):
+        assert await journal.claim(keyed_call(idempotent=True), lease=600) is None
         assert (
-            await ledger.claim(keyed_call(idempotent=True), lease=1)
+            await journal.claim(keyed_call(idempotent=True), lease=1)
         ).error_kind == "in_progress"
         assert desk.outcomes() == ["in_progress"]
 
-    async def test_a_late_result_replaces_outcome_unknown(self, desk, ledger):
+    async def test_a_late_result_replaces_outcome_unknown(self, desk, journal):
         slow = keyed_call()
-        await ledger.claim(slow, lease=0)
-        assert (await ledger.claim(keyed_call(), lease=600)).error_kind == "outcome_unknown"
+        await journal.claim(slow, lease=0)
+        assert (await journal.claim(keyed_call(), lease=600)).error_kind == "outcome_unknown"
         assert desk.outcomes() == ["outcome_unknown"]
-        await ledger.settle(slow, ciel.ToolResult(error="Declined.", error_kind="failed"))
-        assert (await ledger.claim(keyed_call(), lease=600)).error == "Declined."
+        await journal.settle(slow, ciel.ToolResult(error="Declined.", error_kind="failed"))
+        assert (await journal.claim(keyed_call(), lease=600)).error == "Declined."
         assert desk.outcomes() == ["failed"]
 
     @pytest.mark.parametrize("option", ["idempotent", "read_only"])
-    async def test_a_safe_call_is_taken_over_and_the_old_holder_is_ignored(self, ledger, option):
+    async def test_a_safe_call_is_taken_over_and_the_old_holder_is_ignored(self, journal, option):
         old, new, third = (keyed_call(**{option: True}) for _ in range(3))
-        await ledger.claim(old, lease=0)
-        assert await ledger.claim(new, lease=600) is None
-        await ledger.settle(old, ciel.ToolResult(error="old", error_kind="failed"))
-        assert (await ledger.claim(third, lease=600)).error_kind == "in_progress"
-        await ledger.settle(new, ciel.ToolResult(error="new", error_kind="failed"))
-        assert (await ledger.claim(third, lease=600)).error == "new"
+        await journal.claim(old, lease=0)
+        assert await journal.claim(new, lease=600) is None
+        await journal.settle(old, ciel.ToolResult(error="old", error_kind="failed"))
+        assert (await journal.claim(third, lease=600)).error_kind == "in_progress"
+        await journal.settle(new, ciel.ToolResult(error="new", error_kind="failed"))
+        assert (await journal.claim(third, lease=600)).error == "new"
 
     @pytest.mark.parametrize("was_safe", [True, False])
-    async def test_a_tool_must_be_safe_to_repeat_both_then_and_now(self, ledger, was_safe):
-        await ledger.claim(keyed_call(idempotent=was_safe), lease=0)
-        answer = await ledger.claim(keyed_call(idempotent=not was_safe), lease=600)
+    async def test_a_tool_must_be_safe_to_repeat_both_then_and_now(self, journal, was_safe):
+        await journal.claim(keyed_call(idempotent=was_safe), lease=0)
+        answer = await journal.claim(keyed_call(idempotent=not was_safe), lease=600)
         assert answer.error_kind == "outcome_unknown"
 
-    async def test_a_late_result_never_answers_a_new_use_of_its_key(self, ledger):
+    async def test_a_late_result_never_answers_a_new_use_of_its_key(self, ledger, journal):
         slow = keyed_call()
         other = attrs.evolve(slow, context=attrs.evolve(slow.context, user="u2"))
-        await ledger.claim(slow, lease=0)
+        await journal.claim(slow, lease=0)
         await ledger.aerase(tenant_id="acme")
-        await ledger.claim(other, lease=600)
-        await ledger.settle(slow, ciel.ToolResult(error="Declined.", error_kind="failed"))
-        assert (await ledger.claim(other, lease=600)).error_kind == "in_progress"
+        await journal.claim(other, lease=600)
+        await journal.settle(slow, ciel.ToolResult(error="Declined.", error_kind="failed"))
+        assert (await journal.claim(other, lease=600)).error_kind == "in_progress"
 
-    async def test_releasing_a_second_attempt_does_not_forget_the_first(self, ledger):
-        await ledger.claim(keyed_call(idempotent=True), lease=0)
-        await ledger.claim(second := keyed_call(idempotent=True), lease=600)
-        await ledger.release(second)
-        assert (await ledger.claim(keyed_call(), lease=600)).error_kind == "outcome_unknown"
+    async def test_releasing_a_second_attempt_does_not_forget_the_first(self, journal):
+        await journal.claim(keyed_call(idempotent=True), lease=0)
+        await journal.claim(second := keyed_call(idempotent=True), lease=600)
+        await journal.release(second)
+        assert (await journal.claim(keyed_call(), lease=600)).error_kind == "outcome_unknown"
 
-    async def test_nothing_starts_after_its_approval_expired(self, ledger, expire):
+    async def test_nothing_starts_after_its_approval_expired(self, ledger, journal, expire):
         call = keyed_call()
-        await ledger.aapprove((await ledger.review(call)).id, tenant_id="acme", by="manager")
-        assert await ledger.review(call)
+        await ledger.aapprove((await journal.review(call)).id, tenant_id="acme", by="manager")
+        assert await journal.review(call)
         expire()
-        assert (await ledger.claim(call, lease=600)).error_kind == "denied"
+        assert (await journal.claim(call, lease=600)).error_kind == "denied"
 
-    async def test_nothing_starts_again_after_its_approval_expired(self, ledger, expire):
+    async def test_nothing_starts_again_after_its_approval_expired(self, ledger, journal, expire):
         call = keyed_call(idempotent=True)
-        await ledger.aapprove((await ledger.review(call)).id, tenant_id="acme", by="manager")
-        await ledger.claim(call, lease=0)
+        await ledger.aapprove((await journal.review(call)).id, tenant_id="acme", by="manager")
+        await journal.claim(call, lease=0)
         expire()
-        assert await ledger.review(call)
-        assert (await ledger.claim(call, lease=600)).error_kind == "outcome_unknown"
+        assert await journal.review(call)
+        assert (await journal.claim(call, lease=600)).error_kind == "outcome_unknown"
 
-    async def test_an_interrupted_call_that_now_needs_approval_stays_unknown(self, ledger):
-        await ledger.claim(keyed_call(idempotent=True), lease=0)
+    async def test_an_interrupted_call_that_now_needs_approval_stays_unknown(self, journal):
+        await journal.claim(keyed_call(idempotent=True), lease=0)
         call = keyed_call(idempotent=True, approval=True)
-        await ledger.review(call)
-        assert (await ledger.claim(call, lease=600)).error_kind == "outcome_unknown"
+        await journal.review(call)
+        assert (await journal.claim(call, lease=600)).error_kind == "outcome_unknown"
 
-    async def test_a_crashed_call_without_a_key_is_not_run_again(self, desk, ledger):
+    async def test_a_crashed_call_without_a_key_is_not_run_again(self, desk, journal):
         def unkeyed(key):
             call = keyed_call()
             return attrs.evolve(
                 call, keyed=False, context=attrs.evolve(call.context, idempotency_key=key)
             )
 
-        await ledger.review(unkeyed("random"))
+        await journal.review(unkeyed("random"))
         desk.approve()
-        key = (await ledger.review(unkeyed("other"))).idempotency_key
-        assert await ledger.claim(unkeyed(key), lease=0) is None
-        assert (await ledger.review(unkeyed("third"))).idempotency_key == key
-        assert (await ledger.claim(unkeyed(key), lease=600)).error_kind == "outcome_unknown"
-        assert (await ledger.review(unkeyed("fourth"))).verdict == "wait"
+        key = (await journal.review(unkeyed("other"))).idempotency_key
+        assert await journal.claim(unkeyed(key), lease=0) is None
+        assert (await journal.review(unkeyed("third"))).idempotency_key == key
+        assert (await journal.claim(unkeyed(key), lease=600)).error_kind == "outcome_unknown"
+        assert (await journal.review(unkeyed("fourth"))).verdict == "wait"
         assert desk.approve().repeats in key
 
 
 @pytest.mark.anyio
-async def test_a_call_cancelled_before_its_tool_began_keeps_its_approval(desk, ledger, monkeypatch):
-    toolbox, claim = desk.toolbox(), ledger.claim
+async def test_a_call_cancelled_before_its_tool_began_keeps_its_approval(
+    desk, journal, monkeypatch
+):
+    toolbox, claim = desk.toolbox(), journal.claim
 
     async def claim_and_be_cancelled(call, *, lease):
         task.cancel()
@@ -189,7 +191,7 @@ async def test_a_call_cancelled_before_its_tool_began_keeps_its_approval(desk, l
     await toolbox.acall("refund", {"order": "A1"}, tenant_id="acme")
     desk.approve()
     with monkeypatch.context() as patch:
-        patch.setattr(ledger, "claim", claim_and_be_cancelled)
+        patch.setattr(journal, "claim", claim_and_be_cancelled)
         task = asyncio.create_task(toolbox.acall("refund", {"order": "A1"}, tenant_id="acme"))
         with pytest.raises(asyncio.CancelledError):
             await task

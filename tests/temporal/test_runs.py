@@ -295,21 +295,21 @@ async def test_a_route_holds_for_tools_that_a_toolset_only_offers(address, tmp_p
 async def test_a_ledger_outage_around_a_call_neither_repeats_nor_refuses_it(
     shop, serving, monkeypatch
 ):
-    def fail_once_the_tool_has_run(name):
-        real = getattr(shop.ledger, name)
+    def fail_once_the_tool_has_run(owner, name):
+        real = getattr(owner, name)
 
         async def flaky(*arguments, **options):
             if shop.effects():
-                monkeypatch.setattr(shop.ledger, name, real)
+                monkeypatch.setattr(owner, name, real)
                 failed.append(name)
                 raise ciel_ledger.LedgerError("The database is restarting.")
             return await real(*arguments, **options)
 
-        monkeypatch.setattr(shop.ledger, name, flaky)
+        monkeypatch.setattr(owner, name, flaky)
 
     failed = []
-    fail_once_the_tool_has_run("save")
-    fail_once_the_tool_has_run("claim")
+    fail_once_the_tool_has_run(shop.ledger, "save")
+    fail_once_the_tool_has_run(shop.ledger.ciel_call_journal(), "claim")
     async with serving(shop.agent):
         response = await shop.client.arun(plan(call("charge")), **ACME)
     assert (response.text, failed) == ("charged A1", ["save", "claim"])

@@ -127,6 +127,13 @@ def release(database: Database, claim: Claim) -> None:
                 claim.hold.update(tx, lease_until=tx.now)
 
 
+def has_begun(database: Database, call: ciel.Call) -> bool:
+    with database.read() as tx:
+        key_hash = hashed(call.context.idempotency_key)
+        begun = _identity.find_call(tx, call.context.tenant_id, key_hash)
+    return _identity.is_same_step(call, begun)
+
+
 def _earlier(
     tx: Transaction, call: ciel.Call, begun: sa.Row[Any], *, may_run: bool
 ) -> ToolResult | None:

@@ -28,6 +28,11 @@ def has_lasting_key(call: ciel.Call) -> bool:
     return call.keyed or call.context.idempotency_key.startswith(key_of_approval(""))
 
 
+def is_same_step(call: ciel.Call, row: sa.Row[Any] | None) -> bool:
+    """In a run, a key names one call of the model's, whatever has become of its arguments."""
+    return row is not None and call.run_id is not None and row.run_id == call.run_id
+
+
 def _by_key(table: sa.Table) -> sa.ColumnElement[bool]:
     return (table.c.tenant_id == sa.bindparam("tenant")) & (table.c.key_hash == sa.bindparam("key"))
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
-import functools
 import itertools
 import os
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -16,16 +13,16 @@ import sqlalchemy as sa
 
 import ciel
 from ciel.runtime import RunState
-from ciel_ledger import _audit, _claims, _engines, _inbox, _review, _runs, _upkeep
+from ciel_ledger import _audit, _engines, _inbox, _runs, _upkeep
 from ciel_ledger._database import Database
-from ciel_ledger._values import ALL_TENANTS, Approval, AuditRecord, LedgerError, Tenants
+from ciel_ledger._journal import Journal
+from ciel_ledger._values import ALL_TENANTS, Approval, AuditRecord, Tenants
 
 T = TypeVar("T")
 
 DEFAULT_URL = "sqlite:///ciel.db"
 DEFAULT_TTL = timedelta(days=7)
 _LONGEST_TTL = timedelta(days=3650)
-_SETTLE_PAUSES = (0.2, 1.0, None)
 
 
 class Ledger:
@@ -56,9 +53,7 @@ class Ledger:
         self._ttl = approval_ttl
         self._database = Database(_engines.read_url(url, Path.cwd()))
         self._in_thread = self._database.in_thread
-        self._claims = weakref.WeakKeyDictionary[ciel.Call, _claims.Claim]()
-        self._recorded = weakref.WeakSet[ciel.Call]()
-        self._unapproved = weakref.WeakSet[ciel.Call]()
+        self._journal = Journal(self._database, approval_ttl)
 
     def __repr__(self) -> str:
         return f"Ledger({self._database.name!r})"
@@ -167,47 +162,6 @@ class Ledger:
         """Store the state if the stored one has that version, or else raise `RunConflict`."""
         await self._in_thread(_runs.save, self._database, state, expected_version)
 
-    # ciel.runtime.CallJournal
-
-    async def review(self, call: ciel.Call) -> ciel.Decision:
-        """What a person has said of the call. A new one goes into the inbox."""
-        decision = await self._in_thread(_review.review, self._database, call, self._ttl)
-        if decision is _review.ONLY_TO_TELL:
-            self._unapproved.add(call)
-        return decision
-
-    async def claim(self, call: ciel.Call, *, lease: float) -> ciel.ToolResult | None:
-        """Take the right to run the call, or return what to answer instead."""
-        may_run = call not in self._unapproved
-        answer = await self._in_thread(_claims.claim, self._database, call, lease, may_run=may_run)
-        if not isinstance(answer, _claims.Claim):
-            return answer
-        self._claims[call] = answer
-        return None
-
-    async def settle(self, call: ciel.Call, result: ciel.ToolResult) -> None:
-        """Store the result of a claimed call."""
-        store = functools.partial(_claims.settle, self._database, call, self._claims[call], result)
-        for pause in _SETTLE_PAUSES:  # Nobody else knows this result, so it is worth a wait.
-            try:
-                await self._in_thread(store)
-                break
-            except LedgerError:
-                if pause is None:
-                    raise
-                await asyncio.sleep(pause)
-        self._recorded.add(call)
-
-    async def release(self, call: ciel.Call) -> None:
-        """Give up the claim on a call whose tool never began."""
-        await self._in_thread(_claims.release, self._database, self._claims[call])
-
-    async def _observe(self, call: ciel.Call, result: ciel.ToolResult) -> None:
-        if call not in self._recorded:
-            claim = self._claims.get(call)
-            record_id = claim.record_id if claim else None
-            await self._in_thread(_audit.record, self._database, call, result, record_id)
-
     # Hooks
 
     @ciel.hookimpl
@@ -215,12 +169,12 @@ class Ledger:
         return self
 
     @ciel.hookimpl
-    def ciel_call_journal(self) -> Self:
-        return self
+    def ciel_call_journal(self) -> Journal:
+        return self._journal
 
     @ciel.hookimpl
     def ciel_observer(self) -> Callable[[ciel.Call, ciel.ToolResult], Awaitable[None]]:
-        return self._observe
+        return self._journal.observe
 
     def close(self) -> None:
         """Close the connections and threads. Using the ledger again opens new ones."""
