@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from pydantic import SecretBytes
 
 import ciel
 from ciel.runtime import (
@@ -45,6 +46,9 @@ class Memory:
 
     async def settle(self, call, result):
         self.calls[call.context.idempotency_key] = result
+
+    async def has_begun(self, call):
+        return call.context.idempotency_key in self.calls
 
     async def release(self, call):
         del self.calls[call.context.idempotency_key]
@@ -132,6 +136,31 @@ async def test_a_call_cancelled_before_it_began_gives_its_claim_back(tools, effe
     await asyncio.wait([first])
     assert (first.cancelled(), effects) == (True, [])
     assert (await toolbox.acall("note", idempotency_key="k")).error is None
+
+
+@pytest.mark.anyio
+async def test_a_call_that_ran_is_never_said_not_to_have(tools):
+    journal = plugin(call_journal=Memory())
+    model = ScriptedProvider(tool_call("note"))
+    steps = ciel.Agent(provider=model, tools=tools, plugins=[journal]).steps
+    state = await steps.start("Note")
+    state = advance(state, await steps.ask(state))
+    await steps.call(state, [0])
+    stricter = ciel.Agent(provider=model, tools=tools, plugins=[journal], config={"deny": ["note"]})
+    assert (await stricter.steps.call(state, [0]))[0].error_kind == "outcome_unknown"
+
+
+def test_a_digest_tells_apart_what_looks_alike_when_shown():
+    digests = []
+
+    def keep(value): ...
+
+    watcher = plugin(observer=lambda call, result: digests.append(call.digest))
+    toolbox = ciel.Toolbox(tools=[keep], plugins=[watcher])
+    for make in (bytes, SecretBytes, lambda data: ciel.Media(data, "a/b")):
+        for data in (b"\xff\x01", b"\xff\x02", b"\xff\x02"):
+            toolbox.call("keep", {"value": make(data)})
+        assert digests[-3] != digests[-2] == digests[-1]
 
 
 @pytest.mark.anyio

@@ -75,7 +75,7 @@ def test_the_quickstart_runs_after_pip_installs_a_git_url(tmp_path):
         run(git, *command, cwd=clone)
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     programs = tmp_path / "venv/bin"
-    wanted = f"ciel-framework[local] @ git+{clone.as_uri()}"
+    wanted = f"ciel-framework[local] @ git+file://localhost{clone}"
     run(programs / "pip", "install", "--no-compile", wanted, cwd=tmp_path)
     shutil.rmtree(clone)
     assert_the_quickstart_runs(programs / "python", tmp_path)

@@ -32,6 +32,9 @@ class CallJournal(Protocol):
     async def release(self, call: Call) -> None:
         """Give up a claim, in place of `settle`, because the tool never began."""
 
+    async def has_begun(self, call: Call) -> bool:
+        """Whether a run's call was claimed before. It is asked when the call is now refused."""
+
 
 class Unrecorded(Exception):
     """The `exception` of a result that was denied because the journal raised `error`."""

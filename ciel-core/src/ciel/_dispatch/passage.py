@@ -21,7 +21,7 @@ from ciel._aio.tasks import despite_cancellation, is_leaving
 from ciel._dispatch import approval, tracing
 from ciel._dispatch.engine import Engine
 from ciel._dispatch.execution import Execution
-from ciel._dispatch.journal import unrecorded
+from ciel._dispatch.journal import CallJournal, Unrecorded, unrecorded
 from ciel._dispatch.log import describe, log_failure
 from ciel._setup.tenant import Tenant
 from ciel._tools.call import Call
@@ -34,6 +34,11 @@ from ciel._values.result import ToolResult, failure, finished
 from ciel._values.spec import ToolSpec
 
 _NOT_RUN = "The tool did not run: the call was cancelled."
+_REFUSALS = ("denied", "unknown_tool", "invalid_arguments")
+_RAN_BEFORE = (
+    "This call began earlier and may have taken effect, but its result is withheld: policy no "
+    "longer allows the call. Check its effect before making it again."
+)
 _WITHHELD = "The tool ran, but its result is withheld: {}."
 
 
@@ -60,7 +65,10 @@ class Passage:
     async def run(self) -> ToolResult:
         with tracing.tool_span(self.request, self.tool, self.context) as span:
             try:
-                result = self._finish(await self._reach_tool())
+                outcome = await self._reach_tool()
+                if self.run_id and self.engine.journal and not self._execution:
+                    outcome = await self._unless_it_ran_before(self.engine.journal, outcome)
+                result = self._finish(outcome)
             except asyncio.CancelledError:
                 await despite_cancellation(self.cancel())
                 raise
@@ -92,6 +100,16 @@ class Passage:
         if isinstance(call, ToolResult):
             return call
         return await self._through_middleware(tool, call, 0)
+
+    async def _unless_it_ran_before(self, journal: CallJournal, refusal: ToolResult) -> ToolResult:
+        """A resumed call meets today's policy, which cannot say that it never ran."""
+        if refusal.error_kind not in _REFUSALS or isinstance(refusal.exception, Unrecorded):
+            return refusal
+        try:
+            has_begun = await journal.has_begun(self._seen())
+        except Exception as error:
+            return unrecorded(self._seen(), error)
+        return failure("outcome_unknown", _RAN_BEFORE) if has_begun else refusal
 
     def _validate(self, tool: Tool, sent: Any) -> Call | ToolResult:
         try:
@@ -170,7 +188,7 @@ class Passage:
                 return approval.refusal(call, decision)
             if decision.idempotency_key:
                 context = attrs.evolve(call.context, idempotency_key=decision.idempotency_key)
-                call = self._call = attrs.evolve(call, context=context)
+                call = self._call = attrs.evolve(call, context=context, keyed=True)
         if self._is_over:  # Middleware has answered, and left `proceed` running.
             return failure("cancelled", _NOT_RUN)
         self._execution = Execution(engine, self.tenant, tool, call, decision, self._finish)

@@ -88,9 +88,10 @@ class ToolRegistry:
     def toolsets(self, *, tenant_id: str | None = None) -> list[ToolsetSchema]:
         """The toolsets that are enabled here for a tenant, before any config applies."""
         offers, sources = self._select(tenant_id, ())
-        specs: dict[str, list[ToolSpec]] = {source.name: [] for source in sources}
+        specs: dict[str, list[ToolSpec]] = {}
         for name, tool in offers:
             specs.setdefault(name, []).append(tool.spec)
+        specs |= {source.name: [] for source in sources if source.name not in specs}
         descriptions = {source.name: source.description for source in sources}
         return [
             ToolsetSchema(name, descriptions.get(name, ""), tuple(specs[name])) for name in specs

@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
-from types import MappingProxyType
+from collections.abc import Mapping, Set
+from types import Mapping
 from typing import Any, Literal
 
 import attrs
+import pydantic
+from pydantic_core import to_jsonable_python
 
 from ciel._tools.tool import Tool
 from ciel._values.context import Context
 from ciel._values.encoding import Encoder
 from ciel._values.secrets import NO_SECRETS, Secrets
 from ciel._values.spec import ToolSpec
+
+
+def _exact(value: Any) -> Any:
+    """A host's Python value as JSON data that, unlike what is shown, leaves nothing out."""
+    if hasattr(value, "get_secret_value"):
+        return value.get_secret_value()
+    if isinstance(value, bytes | bytearray):
+        return value.hex()
+    if isinstance(value, Set):
+        return sorted(json.dumps(item, default=_exact) for item in value)
+    if isinstance(value, pydantic.BaseModel):
+        return dict(value)
+    if attrs.has(type(value)):
+        return attrs.asdict(value, recurse=False)
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return to_jsonable_python(value, fallback=repr)
 
 
 def _read_only(arguments: Mapping[str, Any]) -> MappingProxyType[str, Any]:
@@ -60,8 +80,7 @@ class Call:
         # Of the arguments as sent: validation may add a fresh id or time whenever it runs.
         declared = self.spec.parameters.get("properties", {}).items()
         defaults = {n: p["default"] for n, p in declared if isinstance(p, dict) and "default" in p}
-        arguments = Encoder(NO_SECRETS, every_field=True).encode({**defaults, **self._sent})
-        text = json.dumps([self.name, arguments], sort_keys=True)
+        text = json.dumps([self.name, {**defaults, **self._sent}], sort_keys=True, default=_exact)
         return hashlib.sha256(text.encode()).hexdigest()
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> Call:
