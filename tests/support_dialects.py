@@ -18,7 +18,7 @@ POINTERS = [
     *("#/anyOf/0", "#/oneOf/0", "#/not", "#/$defs", "#/default", "#anchor", "other.json#/a"),
 ]
 GEMINI_KEYWORDS = {
-    *("$defs", "$ref", "type", "format", "title", "description", "enum", "items", "prefixItems"),
+    *("$defs", "$ref", "type", "format", "description", "enum", "items", "prefixItems"),
     *("minItems", "maxItems", "minimum", "maximum", "anyOf", "properties", "required"),
     "additionalProperties",
 }
@@ -114,6 +114,7 @@ def check(schema, arguments):
             assert "$ref" not in node or node["$ref"].removeprefix("#/$defs/") in dialect["$defs"]
     for node in nodes(gemini):
         assert node.keys() <= GEMINI_KEYWORDS
+        assert node.get("format", "date") in ("date-time", "date", "time")
         assert "$ref" not in node or len(node) == 1
         assert set(node.get("required", ())) <= set(node.get("properties", ()))
     for dialect in filter(None, (openai, anthropic)):

@@ -247,6 +247,12 @@ def test_gemini_on_vertex(server, streamed):
 
     place = {"project": "p", "location": "r", "http_options": {"base_url": server.url}}
     client = genai.Client(vertexai=True, credentials=Credentials(KEY), **place)
-    request = answered(GeminiProvider(client=client, default_model="m"), GEMINI, server, streamed)
+    provider = GeminiProvider(client=client, default_model="m")
+    server.answers += [GEMINI.answer(Reply("Hello.", signed=True)), GEMINI.answer(Reply("Fine."))]
+    from_googles_own = asyncio.run(ask(GEMINI.provider(server), chat())).choice.message
+    asyncio.run(ask(provider, chat("Hi", from_googles_own, "Again"), streamed))
+    request = server.requests[-1]
     assert "/projects/p/locations/r/publishers/google/models/m:" in request.path
     assert list(GEMINI.schemas(request.body)) == ["weather"]
+    assert from_googles_own.extra
+    assert request.body["contents"][1]["parts"] == [{"text": "Hello."}]

@@ -243,6 +243,28 @@ async def test_each_compatible_vendor_gets_what_it_demands():
     assert body["messages"][1]["tool_calls"][0]["extra_content"]["google"]["thought_signature"]
 
 
+@pytest.mark.parametrize(
+    ("host", "model", "seed"),
+    [("api.mistral.ai", "m", "random_seed"), ("vllm.test", "mistralai/Devstral-Small", "seed")],
+)
+async def test_mistral_gets_no_user_message_right_after_a_result(host, model, seed):
+    pictured = result(CALL, "A map.", media=[Media(b"png", "image/png")])
+    body, _ = await sent_to(host, chat(*ANSWERED[:2], pictured, model=model, seed=3))
+    roles = [message["role"] for message in body["messages"]]
+    assert roles == ["user", "assistant", "tool", "assistant", "user"]
+    assert len(body["messages"][2]["tool_call_id"]) == 9
+    assert body.keys() & {"seed", "random_seed"} == {seed}
+
+
+async def test_gemini_gets_sound_and_film_in_its_own_spelling_or_not_at_all(exchange):
+    media = [Media(b"x", kind) for kind in ("audio/x-wav", "video/quicktime", "audio/midi")]
+    request = chat(ChatMessage("user", "", media=media))
+    body, _ = await exchange(GEMINI, request, GEMINI.answer(Reply("Fine.")))
+    sound, film, tune = camel(body["contents"][0]["parts"])
+    assert [part["inlineData"]["mimeType"] for part in (sound, film)] == ["audio/wav", "video/mov"]
+    assert "left out" in tune["text"]
+
+
 async def test_one_servers_reasoning_is_not_sent_to_another():
     _, message = await sent_to("one.test", chat(), Reply("Hello.", signed=True))
     for host, is_sent in [("one.test", True), ("two.test", False)]:

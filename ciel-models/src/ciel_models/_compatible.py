@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any
 
 from ciel import Media
@@ -33,7 +33,9 @@ from ciel_models._rest import OpenAISdkProvider
 _MAX_ID_LENGTH = 40
 _GOOGLE, _MISTRAL = ".googleapis.com", ".mistral.ai"
 _ENDINGS = {"length": "length", "model_length": "length", "content_filter": "refusal"}
-_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/mpeg": "mp3"}
+# Mistral's rules for a history are in its tokenizer, so they hold wherever its models are served.
+_is_mistral_model = re.compile(r"(?i)(mi[sx]|pix|vox|(code|dev|magi|mini)s)tral").search
 
 
 class OpenAICompatibleProvider(OpenAISdkProvider):
@@ -55,8 +57,9 @@ class OpenAICompatibleProvider(OpenAISdkProvider):
         # OpenAI's reasoning models refuse the old name, and many other servers ignore the new.
         is_openai = host.endswith((".openai.com", ".azure.com"))
         limit = "max_completion_tokens" if is_openai else "max_tokens"
-        body = vendor_options(request, choice=_tool_choice, max_tokens=limit)
-        body |= {"model": request.model, "messages": _messages(request.messages, host)}
+        seed = "random_seed" if host.endswith(_MISTRAL) else "seed"
+        body = vendor_options(request, choice=_tool_choice, max_tokens=limit, seed=seed)
+        body |= {"model": request.model, "messages": _messages(request, host)}
         if request.tools:
             tools = [_tool(spec, host, self._strict) for spec in request.tools]
             body["tools"] = [*tools, *body.get("tools", ())]
@@ -116,12 +119,17 @@ def _tool(spec: ToolSpec, host: str, strict: bool) -> Json:
     return {"type": "function", "function": function}
 
 
-def _messages(history: Sequence[ChatMessage], host: str) -> list[Json]:
+def _messages(request: ChatRequest, host: str) -> list[Json]:
     key = _extra_key(host)
-    own_ids = {call.id for m in history if key in m.extra for call in m.tool_calls}
-    form = r"[A-Za-z0-9]{9}" if host.endswith(_MISTRAL) else rf".{{1,{_MAX_ID_LENGTH}}}"
-    history = with_legal_ids(history, lambda id: id in own_ids or re.fullmatch(form, id))
-    messages = list(_each_message(history, key))
+    is_mistral = host.endswith(_MISTRAL) or _is_mistral_model(request.model or "")
+    own_ids = {call.id for m in request.messages if key in m.extra for call in m.tool_calls}
+    form = r"[A-Za-z0-9]{9}" if is_mistral else rf".{{1,{_MAX_ID_LENGTH}}}"
+    history = with_legal_ids(request.messages, lambda id: id in own_ids or re.fullmatch(form, id))
+    messages: list[Json] = []
+    for message in _each_message(history, key):
+        if is_mistral and message["role"] == "user" and messages and messages[-1]["role"] == "tool":
+            messages.append({"role": "assistant", "content": "OK."})  # only it may follow a result
+        messages.append(message)
 
     # Two vendors refuse a call that comes without the reasoning that their own would have.
     wants_reasoning = host.endswith(".deepseek.com") or any(

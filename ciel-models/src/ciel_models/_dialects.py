@@ -104,6 +104,7 @@ def _with_lone_reference(node: Json) -> Json:
 
 
 def _for_gemini(node: Json) -> Json:
+    node.pop("title", None)  # its SDK lists this, but users report that it harms calls
     if "const" in node:
         node["enum"] = [node.pop("const")]
     if len(node.get("allOf", ())) == 1 and "anyOf" not in node:
@@ -111,6 +112,8 @@ def _for_gemini(node: Json) -> Json:
     unfit = node.keys() - _GEMINI
     if any(type(value) not in (str, int, float) for value in node.get("enum", ())):
         unfit.add("enum")
+    if node.get("format", "date") not in ("date-time", "date", "time"):
+        unfit.add("format")
     if "required" in node:  # it refuses a name that is not among the properties
         node["required"] = [name for name in node["required"] if name in node.get("properties", ())]
     return _with_lone_reference(described(node, unfit))

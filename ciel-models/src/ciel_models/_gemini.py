@@ -30,13 +30,17 @@ from ciel_models._options import vendor_options
 
 TIMEOUT_SECONDS = 600  # as in the other SDKs; this one would wait for ever
 
-_EXTRA_KEY = "gemini"
 _ENDINGS = {"STOP": None, "MAX_TOKENS": "length", "CONTINUATION": "length"}
 _is_refusal = re.compile(
     "SAFETY|RECITATION|LANGUAGE|BLOCKLIST|PROHIBITED|SPII|ESCALATION|PUP_|MODEL_ARMOR"
 ).search
 _TYPES_IN_RESULTS = {"image/png", "image/jpeg", "image/webp", PDF}
-_TYPES = {*_TYPES_IN_RESULTS, "image/heic", "image/heif"}
+_TYPES = {
+    *(*_TYPES_IN_RESULTS, "image/heic", "image/heif"),
+    *(f"audio/{kind}" for kind in ("wav", "mpeg", "aiff", "aac", "ogg", "flac", "m4a", "opus")),
+    *(f"video/{kind}" for kind in ("mp4", "mpeg", "mpg", "mov", "avi", "x-flv", "wmv", "3gpp")),
+    *("audio/webm", "video/webm"),
+}
 # Gemini 3 demands signatures on calls, and is the first to take media inside a result.
 _is_before_gemini_3 = re.compile(r"gemini-[12]\b").search
 
@@ -124,7 +128,8 @@ class GeminiProvider(SdkProvider):
             if self._strict:
                 config = {**self._tool_choice("auto", None), **config}
         config["automatic_function_calling"] = {"disable": True}
-        contents = _contents(request.messages, bool(_is_before_gemini_3(request.model or "")))
+        is_old = bool(_is_before_gemini_3(request.model or ""))
+        contents = _contents(request.messages, client.extra_key, is_old)
         return {"model": request.model, "contents": contents, "config": config}
 
     def _tool_choice(self, mode: str, tool: str | None) -> Json:
@@ -156,7 +161,7 @@ class GeminiProvider(SdkProvider):
             layout.text,
             layout.calls,
             ending=_ending(reply),
-            extra=layout.extra(_EXTRA_KEY),
+            extra=layout.extra(client.extra_key),
             usage=Usage(
                 input_tokens=count(usage, "prompt_token_count")
                 + count(usage, "tool_use_prompt_token_count"),
@@ -175,6 +180,8 @@ class _Client:
         self._client = client
         self._transport = transport
         self.models = client.aio.models
+        # Vertex and Google's own API refuse each other's signatures.
+        self.extra_key = "gemini@vertex" if client.vertexai else "gemini"
         # Only to be masked in errors. The SDK has no public way to it.
         self.api_key = getattr(getattr(client, "_api_client", None), "api_key", None)
 
@@ -219,7 +226,7 @@ def _declaration(spec: ToolSpec) -> Json:
     return {"name": spec.name, "description": spec.description, "parameters_json_schema": schema}
 
 
-def _contents(history: Iterable[ChatMessage], is_old: bool) -> list[Json]:
+def _contents(history: Iterable[ChatMessage], key: str, is_old: bool) -> list[Json]:
     contents: list[Json] = []
     names: dict[str | None, str] = {}
     results: list[Json] = []
@@ -229,7 +236,8 @@ def _contents(history: Iterable[ChatMessage], is_old: bool) -> list[Json]:
             names |= {call.id: call.name for call in message.tool_calls}
             # All the results of these calls stand in one turn, and nothing else does.
             results, shown = [], []
-            turns = [("model", _model_parts(message, is_old)), ("user", results), ("user", shown)]
+            said = _model_parts(message, key, is_old)
+            turns = [("model", said), ("user", results), ("user", shown)]
             contents += [{"role": role, "parts": parts} for role, parts in turns]
         elif message.role == "tool":
             inside = [m for m in message.media if not is_old and mime_type(m) in _TYPES_IN_RESULTS]
@@ -242,8 +250,8 @@ def _contents(history: Iterable[ChatMessage], is_old: bool) -> list[Json]:
     return [content for content in contents if content["parts"]]
 
 
-def _model_parts(message: ChatMessage, is_old: bool) -> list[Json]:
-    parts = laid_out(message, _EXTRA_KEY, text_part=_text_part, call_part=_call_part)
+def _model_parts(message: ChatMessage, key: str, is_old: bool) -> list[Json]:
+    parts = laid_out(message, key, text_part=_text_part, call_part=_call_part)
     first_call = next((part for part in parts if "function_call" in part), None)
     if first_call and not is_old:
         first_call.setdefault("thought_signature", UNSIGNED)
@@ -271,6 +279,6 @@ def _result(message: ChatMessage, name: str | None, media: list[Media]) -> Json:
 
 def _media_part(media: Media) -> Json:
     kind = mime_type(media)
-    if kind in _TYPES or kind.startswith(("audio/", "video/")):
+    if kind in _TYPES:
         return {"inline_data": {"mime_type": kind, "data": media.data}}
     return {"text": media_as_text(media)}

@@ -21,6 +21,17 @@ PDF = "application/pdf"
 EMPTY = "(empty)"  # for vendors that refuse a message without text
 UNSIGNED = "skip_thought_signature_validator"  # Google's signature for another model's call
 
+_SPELLINGS = {
+    "image/jpg": "image/jpeg",
+    "audio/mp3": "audio/mpeg",
+    "audio/wave": "audio/wav",
+    "audio/vnd.wave": "audio/wav",
+    "audio/mp4": "audio/m4a",
+    "video/quicktime": "video/mov",
+    "video/x-msvideo": "video/avi",
+    "video/x-ms-wmv": "video/wmv",
+}
+
 
 def instructions(messages: Iterable[ChatMessage]) -> str:
     """All the system messages as one text."""
@@ -65,8 +76,8 @@ def arguments_text(call: ToolCall) -> str:
 
 def mime_type(media: Media) -> str:
     """The media's type as vendors spell it."""
-    bare = media.mime_type.partition(";")[0].strip().lower()
-    return "image/jpeg" if bare == "image/jpg" else bare
+    bare = media.mime_type.partition(";")[0].strip().lower().replace("audio/x-", "audio/")
+    return _SPELLINGS.get(bare, bare)
 
 
 def in_base64(media: Media) -> str:
