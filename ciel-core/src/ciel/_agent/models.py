@@ -59,10 +59,7 @@ class Models:
             return self._fixed
         choice = self._default()
         for layer in tenant.layers[1:]:
-            own = layer.model_choice()
-            choice = own.over(choice)
-            if own.base_url and choice.api_key is None:
-                choice = choice._replace(api_key="")  # Nor may the vendor's variable go there.
+            choice = layer.model_choice().over(choice)
         return self._build(choice)
 
     def take_built(self) -> list[ChatProvider]:

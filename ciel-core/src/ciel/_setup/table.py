@@ -59,8 +59,10 @@ class ModelChoice(NamedTuple):
         """This choice laid over another, whose key never goes to another vendor or address."""
         if self.name and base.name and self.name.partition(":")[0] != base.name.partition(":")[0]:
             base = ModelChoice()
-        if self.base_url and base.name and self.base_url != base.base_url:
-            base = base._replace(api_key="")
+        if self.base_url and self.base_url != base.base_url:
+            # An empty key also keeps the vendor's variable from being read.
+            harmless = {k: v for k, v in (base.options or {}).items() if not k.startswith("extra_")}
+            base = base._replace(api_key="", options=harmless)
         return ModelChoice(
             self.name or base.name,
             base.api_key if self.api_key is None else self.api_key,

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping, Set
-from types import Mapping
+from types import MappingProxyType
 from typing import Any, Literal
 
 import attrs
