@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import pydantic
 import pytest
 
 import ciel
@@ -179,6 +180,14 @@ def test_a_request_that_is_no_longer_needed_leaves_the_inbox(desk, ledger):
     assert ledger.pending(tenant_id="acme") == []
 
 
+def test_a_request_that_its_run_has_passed_by_leaves_the_inbox(desk, ledger):
+    passed, waiting = desk.start(), desk.start()
+    assert desk.resume(passed, approver=lambda call: False).status == "done"
+    assert [approval.run_id for approval in ledger.pending(tenant_id="acme")] == [waiting.run_id]
+    with pytest.raises(ApprovalClosed, match="withdrawn"):
+        ledger.approve(passed.pending[0].id, tenant_id="acme", by="manager")
+
+
 def test_an_inline_approver_passes_hard_cases_to_the_inbox(desk, ledger):
     def approver(call):
         is_easy = call.arguments["order"] == "easy"
@@ -212,6 +221,24 @@ class TestWithoutAKey:
         others += [desk.call(tenant_id="globex"), desk.call(key="k")]
         assert {result.error_kind for result in others} == {"approval_pending"}
         assert not desk.refunds
+
+    @pytest.mark.parametrize(
+        ("approved", "other"),
+        [
+            ({"data": b"\xff\x01"}, {"data": b"\xff\x02"}),
+            ({"pin": pydantic.SecretStr("1111")}, {"pin": pydantic.SecretStr("2222")}),
+        ],
+    )
+    def test_arguments_that_only_look_alike_are_other_arguments(self, desk, approved, other):
+        @ciel.tool(approval=True)
+        def send(data: bytes = b"", pin: pydantic.SecretStr | None = None) -> None:
+            """Send a payment file."""
+
+        toolbox = desk.toolbox(send)
+        toolbox.call("send", approved)
+        desk.approve(None)
+        assert toolbox.call("send", other).error_kind == "approval_pending"
+        assert toolbox.call("send", approved).error is None
 
     def test_the_spelling_of_equal_arguments_does_not_matter(self, desk):
         desk.call()

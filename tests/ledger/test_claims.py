@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import attrs
 import pytest
@@ -179,9 +180,7 @@ class TestLeases:
 
 
 @pytest.mark.anyio
-async def test_a_call_cancelled_before_its_tool_began_keeps_its_approval(
-    desk, journal, monkeypatch
-):
+async def test_a_call_cancelled_before_it_began_keeps_its_approval(desk, journal, monkeypatch):
     toolbox, claim = desk.toolbox(), journal.claim
 
     async def claim_and_be_cancelled(call, *, lease):
@@ -253,6 +252,75 @@ def test_an_outage_during_a_resume_loses_no_approval(desk, sql, table):
         desk.resume(run)
     assert not desk.refunds
     assert desk.resume(run).tool_results[0].data == {"refunded": 100}
+
+
+class Halve:
+    @ciel.hookimpl
+    def ciel_middleware(self):
+        return lambda call, proceed: proceed(call.with_arguments({**call.arguments, "cents": 50}))
+
+
+@pytest.fixture
+def refunded_but_unsaved(desk, ledger, monkeypatch):
+    """A run that stopped between its refund and the saving of that step."""
+
+    async def fail(state, *, expected_version):
+        raise LedgerError("The database is restarting.")
+
+    run = desk.start()
+    desk.approve()
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger, "save", fail)
+        with pytest.raises(LedgerError):
+            desk.resume(run)
+    return run
+
+
+def test_a_call_that_ran_is_told_though_its_arguments_would_now_differ(desk, refunded_but_unsaved):
+    (result,) = desk.resume(refunded_but_unsaved, plugins=[Halve()]).tool_results
+    assert (result.data, result.metadata["replayed"]) == ({"refunded": 100}, True)
+    assert desk.refunds == [("A1", 100)]
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [{"approver": lambda call: False}, {"config": {"tenants": {"acme": {"deny": ["refund"]}}}}],
+)
+def test_a_new_policy_cannot_say_that_it_did_not_run(desk, refunded_but_unsaved, policy):
+    (result,) = desk.resume(refunded_but_unsaved, **policy).tool_results
+    assert result.error_kind == "outcome_unknown"
+    assert desk.refunds == [("A1", 100)]
+
+
+def test_an_approvers_key_joins_calls_that_have_none(desk):
+    for _ in range(2):
+        desk.call(approver=lambda call: ciel.Decision.approve(idempotency_key="k"))
+    assert len(desk.refunds) == 1
+
+
+def test_an_approved_call_does_not_run_with_changed_arguments(desk):
+    run = desk.start()
+    desk.approve()
+    (result,) = desk.resume(run, plugins=[Halve()]).tool_results
+    assert "arguments have changed" in result.error
+    assert not desk.refunds
+
+
+def test_an_approval_that_is_used_and_pruned_serves_no_straggler(desk, ledger, journal):
+    claim = journal.claim
+
+    async def claim_after_a_rival(call, *, lease):
+        journal.claim = claim
+        await toolbox.acall("refund", {"order": "A1"}, tenant_id="acme", user="u1")
+        await ledger.aprune(older_than=timedelta(0))
+        return await claim(call, lease=lease)
+
+    toolbox = desk.toolbox()
+    desk.call()
+    desk.approve()
+    journal.claim = claim_after_a_rival
+    assert desk.call().error_kind == "denied"
+    assert len(desk.refunds) == 1
 
 
 def test_a_result_outlasts_a_short_outage(desk, sql):

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from ciel.runtime import advance, resumed, run_sync
+from ciel_ledger import Ledger
+
 TOOLS = '''
 import ciel
 
@@ -110,6 +113,24 @@ def test_a_forgotten_tools_option_wastes_no_approval():
     assert "--tools" in resume(run_id, "--tenant acme", exits=2).stderr
     assert resume(run_id).stdout == "refunded\n"
     assert "no tool named" in resume(ask()[0], "--tenant acme --force").stdout
+
+
+def test_nor_does_it_end_a_call_that_another_process_is_making():
+    run_id, id = ask()
+    ciel(f"approvals approve {id} --tenant acme")
+    with Ledger("sqlite:///ciel.db") as ledger:
+        waiting = run_sync(ledger.load(run_id, tenant_id="acme"))
+        busy = waiting.answers[0].replace(error_kind="in_progress")
+        run_sync(
+            ledger.save(advance(resumed(waiting), {0: busy}), expected_version=waiting.version)
+        )
+    assert "--tools" in resume(run_id, "--tenant acme", exits=2).stderr
+
+
+def test_with_temporal_a_decision_does_not_send_people_to_resume():
+    _, id = ask()
+    Path("ciel.toml").write_text(CONFIG + "[temporal]\n")
+    assert "goes on by itself" in ciel(f"approvals approve {id} --tenant acme").stderr
 
 
 def test_a_person_sees_every_character_that_they_approve():

@@ -1,7 +1,7 @@
 """Running a call at most once. The rules, for calls of one tenant and key:
 
 1. The first takes a lease, and its audit record is written with it, before the tool begins.
-2. One with another tool, arguments or user is refused.
+2. One with another tool, arguments or user is refused. In a run, it is told of the first.
 3. Once a result is stored, the others get that result.
 4. While the lease lasts, they get `in_progress`.
 5. After it they get `outcome_unknown`, unless the tool is safe to repeat: then one takes it over.
@@ -83,8 +83,12 @@ def claim(
     with database.write("call", tenant_id, key_hash) as tx:
         begun = _identity.find_call(tx, tenant_id, key_hash)
         approval = _identity.find_approval(tx, tenant_id, key_hash)
-        if (first := begun or approval) and first.fingerprint != fingerprint:
-            return _refusal(_identity.KEY_REUSED)
+        if mismatch := _identity.mismatch(call, begun or approval):
+            if not _identity.is_same_step(call, begun):
+                return _refusal(mismatch)
+            may_run = False
+        if approval is None and _identity.has_key_of_approval(call):  # Pruned since its review.
+            return _refusal("its approval no longer exists")
         if begun:
             is_too_late = approval is not None and has_lapsed(tx, approval)
             instead = _earlier(tx, call, begun, may_run=may_run and not is_too_late)

@@ -10,7 +10,7 @@ import ciel
 from ciel_ledger._database import Transaction
 from ciel_ledger._tables import approvals, calls, hashed
 
-KEY_REUSED = "its idempotency key belongs to a call with another tool, arguments or user"
+_APPROVAL_KEY = "ciel-approval-"
 
 
 def fingerprint(call: ciel.Call) -> str:
@@ -20,17 +20,30 @@ def fingerprint(call: ciel.Call) -> str:
 
 def key_of_approval(id: str) -> str:
     """The key for an approved call that brought none."""
-    return f"approval-{id}"
+    return _APPROVAL_KEY + id
+
+
+def has_key_of_approval(call: ciel.Call) -> bool:
+    return call.context.idempotency_key.startswith(_APPROVAL_KEY)
 
 
 def has_lasting_key(call: ciel.Call) -> bool:
     """Whether the call's key can come again. A random one cannot."""
-    return call.keyed or call.context.idempotency_key.startswith(key_of_approval(""))
+    return call.keyed or has_key_of_approval(call)
 
 
 def is_same_step(call: ciel.Call, row: sa.Row[Any] | None) -> bool:
     """In a run, a key names one call of the model's, whatever has become of its arguments."""
     return row is not None and call.run_id is not None and row.run_id == call.run_id
+
+
+def mismatch(call: ciel.Call, first: sa.Row[Any] | None) -> str | None:
+    """Why the call is not the one that first used its key, if it is not."""
+    if first is None or first.fingerprint == fingerprint(call):
+        return None
+    if is_same_step(call, first):
+        return "its arguments have changed since it was put up for approval"
+    return "its idempotency key belongs to a call with another tool, arguments or user"
 
 
 def _by_key(table: sa.Table) -> sa.ColumnElement[bool]:

@@ -83,5 +83,5 @@ def _ending(approval: Approval) -> str:
     if approval.status == "expired":
         return f"expired at {approval.expires_at:%Y-%m-%d %H:%M} UTC. The call must be made again"
     if approval.status == "withdrawn":
-        return "was withdrawn, because its call no longer needed it"
+        return "was withdrawn, because its call was run or refused without it"
     return f"was already {approval.status} by {approval.decided_by!r}"

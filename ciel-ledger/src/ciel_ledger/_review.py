@@ -20,7 +20,7 @@ from ciel_ledger._inbox import has_lapsed, is_approval
 from ciel_ledger._tables import approvals, hashed, owned_by
 
 EXPIRED = "its approval expired"
-# For a call that began before it needed approval: it may learn its outcome, but may not run.
+# For a call that has begun, but has no approval as it now is. It may only learn its outcome.
 ONLY_TO_TELL = Decision.approve()
 
 
@@ -35,8 +35,8 @@ def _review_by_key(database: Database, call: ciel.Call, ttl: timedelta) -> Decis
     with database.write("call", tenant_id, key_hash) as tx:
         begun = _identity.find_call(tx, tenant_id, key_hash)
         approval = _identity.find_approval(tx, tenant_id, key_hash)
-        if (first := approval or begun) and first.fingerprint != _identity.fingerprint(call):
-            return Decision.deny(_identity.KEY_REUSED)
+        if mismatch := _identity.mismatch(call, approval or begun):
+            return ONLY_TO_TELL if _identity.is_same_step(call, begun) else Decision.deny(mismatch)
         if begun and not (approval and approval.status == "approved"):
             return ONLY_TO_TELL
         if approval is None:

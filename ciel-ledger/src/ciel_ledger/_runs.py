@@ -5,8 +5,8 @@ from __future__ import annotations
 import sqlalchemy as sa
 
 from ciel.runtime import RunConflict, RunState
-from ciel_ledger._database import Database
-from ciel_ledger._tables import one_tenant, owned_by, runs
+from ciel_ledger._database import Database, Transaction
+from ciel_ledger._tables import approvals, one_tenant, owned_by, runs
 
 
 def load(database: Database, run_id: str, tenant_id: str | None) -> RunState | None:
@@ -31,6 +31,15 @@ def save(database: Database, state: RunState, expected_version: int | None) -> N
             tx.sql.execute(
                 runs.update().where(_is(run_id, tenant_id)), row | {"updated_at": tx.now}
             )
+            if not state.answers:
+                _withdraw_requests(tx, run_id, tenant_id)
+
+
+def _withdraw_requests(tx: Transaction, run_id: str, tenant_id: str | None) -> None:
+    """With no call open, nothing that a person decides could still take effect."""
+    waiting = (approvals.c.status == "pending") & (approvals.c.expires_at > tx.now)
+    of_run = owned_by(approvals, tenant_id) & (approvals.c.run_id == run_id)
+    tx.sql.execute(approvals.update().where(waiting, of_run).values(status="withdrawn"))
 
 
 def _is(run_id: str, tenant_id: str | None) -> sa.ColumnElement[bool]:

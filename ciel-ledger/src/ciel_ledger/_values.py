@@ -47,7 +47,7 @@ class Approval(_Record):
 
     Attributes:
         arguments: As the tool will get them, with secrets masked.
-        status: `withdrawn` if the call went ahead because it no longer needed this approval.
+        status: `withdrawn` if policy has since let the call run, or refused it, by itself.
         run_id: The run to resume. None if the call came from outside an agent's run.
         repeats: The id of an earlier approval under which the same call has already run.
     """

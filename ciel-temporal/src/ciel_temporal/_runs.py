@@ -63,12 +63,11 @@ class StoredRuns:
         return bool(awaited)
 
     async def withdraw_approvals(self, run_id: str, tenant_id: str | None) -> None:
-        for approval in await self._ledger.apending(tenant_id=tenant_id):
-            if approval.run_id == run_id:
-                with contextlib.suppress(ApprovalClosed):
-                    await self._ledger.adeny(
-                        approval.id, tenant_id=tenant_id, by="ciel", reason="the run was cancelled"
-                    )
+        for approval in await self._ledger.apending(tenant_id=tenant_id, run_id=run_id):
+            with contextlib.suppress(ApprovalClosed):
+                await self._ledger.adeny(
+                    approval.id, tenant_id=tenant_id, by="ciel", reason="the run was cancelled"
+                )
 
 
 def has_ended(state: RunState) -> bool:

@@ -11,7 +11,7 @@ import click
 
 import ciel
 import ciel_cli
-from ciel.runtime import run_sync
+from ciel.runtime import resumed, run_sync
 from ciel_cli import Setup
 from ciel_ledger._commands import shared
 from ciel_ledger._values import ALL_TENANTS, Approval
@@ -51,8 +51,8 @@ def list_pending(setup: Setup, all_tenants: bool, url: str | None, as_json: bool
 @ciel_cli.pass_setup(tools=False)
 def approve(setup: Setup, id: str, by: str | None, url: str | None) -> None:
     """Let a call run, once."""
-    ledger = shared.open_ledger(setup, url)
-    _show_decision(ledger.approve(id, tenant_id=shared.chosen_tenant(setup), by=_decider(by)))
+    ledger, tenant_id = shared.open_ledger(setup, url), shared.chosen_tenant(setup)
+    _show_decision(setup, ledger.approve(id, tenant_id=tenant_id, by=_decider(by)))
 
 
 @approvals.command()
@@ -64,7 +64,7 @@ def approve(setup: Setup, id: str, by: str | None, url: str | None) -> None:
 def deny(setup: Setup, id: str, reason: str | None, by: str | None, url: str | None) -> None:
     """Refuse a call."""
     ledger, tenant_id = shared.open_ledger(setup, url), shared.chosen_tenant(setup)
-    _show_decision(ledger.deny(id, tenant_id=tenant_id, by=_decider(by), reason=reason))
+    _show_decision(setup, ledger.deny(id, tenant_id=tenant_id, by=_decider(by), reason=reason))
 
 
 @click.command()
@@ -94,13 +94,15 @@ def resume(
 
 def _check_tools(toolbox: ciel.Toolbox, run_id: str, tenant_id: str | None) -> None:
     """A forgotten `--tools` would end the call as `unknown_tool`, and waste its approval."""
-    offered = {spec.name for spec in toolbox.specs(tenant_id=tenant_id)}
+    offered = {spec.wire_name for spec in toolbox.specs(tenant_id=tenant_id)}
     store = toolbox.plugins.ask_one("ciel_run_store")
     state = run_sync(store.load(run_id, tenant_id=tenant_id))
-    for call in state.to_response().pending if state else ():
-        if call.tool not in offered:
+    if state is None:
+        return
+    for call, answer in zip(state.calls, resumed(state).answers, strict=True):
+        if answer is None and call.name not in offered:
             raise ciel.ConfigError(
-                f"The run waits to call {call.tool!r}, which this tenant is not offered. Add it "
+                f"The run waits to call {call.name!r}, which this tenant is not offered. Add it "
                 "with --tools or --toolset, or pass --force to tell the model that it is gone."
             )
 
@@ -122,12 +124,15 @@ def _decider(by: str | None) -> str:
     return by
 
 
-def _show_decision(approval: Approval) -> None:
+def _show_decision(setup: Setup, approval: Approval) -> None:
     call = f"{approval.tool} {shared.exactly(approval.arguments)}"
     ciel_cli.print_text(f"{approval.status.capitalize()} by {approval.decided_by}: {call}")
     if approval.run_id:
         tenant = ["--tenant", approval.tenant_id] if approval.tenant_id else []
         command = shlex.join(["ciel", "resume", approval.run_id, *tenant])
-        ciel_cli.print_text(f"To go on: {command}", err=True)
+        lead = "To go on"
+        if "temporal" in setup.config.plugins:  # Resuming here would ignore the task queues.
+            lead = "A run on Temporal goes on by itself. For any other"
+        ciel_cli.print_text(f"{lead}: {command}", err=True)
     elif approval.status == "approved":
         ciel_cli.print_text("It runs when its caller makes the call again.", err=True)
