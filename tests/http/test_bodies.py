@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -49,6 +50,20 @@ def test_a_conversion_is_stopped_at_the_deadline(configure, site, tmp_path, monk
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
+def test_a_tenant_converts_two_pages_at_once(web, site, tmp_path, monkeypatch):
+    counter = tmp_path / "converter"  # notes how many are running, and finds no text
+    counter.write_text(
+        f"#!/bin/sh\ncd '{tmp_path}'; : >$$.on; sleep 0.03; set -- *.on; echo $# >>seen; rm $$.on"
+    )
+    counter.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(counter))
+    url = site.add("/", b"<div id=app></div>", "text/html")
+    with ThreadPoolExecutor(4) as pool:
+        pages = list(pool.map(lambda _: web.ok("http_get", url=url), range(4)))
+    assert max(map(int, (tmp_path / "seen").read_text().split())) <= 2
+    assert all("may need scripts" in page["note"] for page in pages)
+
+
 def test_a_page_that_cannot_be_converted_comes_back_as_html(web, site):
     html = "<div>" * 3000 + "the text"
     page = web.ok("http_get", url=site.add("/", html.encode(), "text/html"))
@@ -75,9 +90,22 @@ def test_a_page_that_cannot_be_converted_comes_back_as_html(web, site):
     ],
 )
 def test_charset_by_mark_then_header_then_meta_then_detection(web, site, text, encoding, header):
-    content_type = f"text/plain; charset={header}" if header else "text/plain"
+    content_type = f"text/xml; charset={header}" if header else "text/xml"
     url = site.add("/", text.encode(encoding), content_type)
     assert web.ok("http_get", url=url)["body"] == text
+
+
+def test_a_quoted_meta_tag_is_not_a_declaration(web, site):
+    source = "<meta charset='iso-8859-1'> año"
+    assert web.ok("http_get", url=site.add("/", source.encode()))["body"] == source
+    url = site.add("/", f'["{source}"]'.encode(), "application/json")
+    assert web.ok("http_get", url=url)["body"] == [source]
+
+
+@pytest.mark.parametrize("label", ["text/html", None])
+def test_mislabelled_json_is_not_converted(web, site, label):
+    url = site.add("/", b'{"a": "<b>x</b>  y"}', label)
+    assert web.ok("http_get", url=url)["body"] == {"a": "<b>x</b>  y"}
 
 
 @pytest.mark.parametrize(
@@ -99,8 +127,9 @@ def test_json_is_json_and_broken_json_is_text(web, site, body, expected):
 
 def test_images_and_other_binary_bodies(web, site):
     png = b"\x89PNG\r\n\x1a\n\0\0"
-    image = web.result("http_get", url=site.add("/a", png, "image/png"))
-    assert list(image.media) == [ciel.Media(png, "image/png")]
+    for label in "image/png", "image/jpeg", "application/octet-stream":
+        image = web.result("http_get", url=site.add("/a", png, label))
+        assert list(image.media) == [ciel.Media(png, "image/png")]
     assert web.ok("http_get", url=site.add("/c", b"Sign in", "image/png"))["body"] == "Sign in"
     archive = web.ok("http_get", url=site.add("/b", b"PK\3\4\0\0", "application/zip"))
     assert (archive["status"], archive["body"]) == (200, None)

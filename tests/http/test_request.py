@@ -61,3 +61,10 @@ def test_head_and_long_answers(web, site):
     url = site.add("/", b"x" * 50_000)
     assert web.ok("http_request", method="HEAD", url=url)["body"] == ""
     assert "sends the POST again" in web.ok("http_request", method="POST", url=url)["note"]
+
+
+def test_an_object_is_sent_as_a_form_when_the_header_says_so(web, site):
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    body = {"q": "ñ &b", "tag": [1, 2], "all": True, "unset": None}
+    web.ok("http_request", method="POST", url=site.add("/"), headers=headers, body=body)
+    assert site.requests[0].body == b"q=%C3%B1+%26b&tag=1&tag=2&all=true"

@@ -21,13 +21,16 @@ _LEGACY = [
 ]
 
 
-def decode(body: bytes, charset: str | None) -> str | None:
-    """The text, or None if the body is binary. Labels mean what they mean to a browser."""
+def decode(body: bytes, charset: str | None, *, is_markup: bool) -> str | None:
+    """The text, or None if the body is binary. Labels mean what they mean to a browser.
+
+    Only markup declares its own charset: JSON or source code may merely quote a meta tag.
+    """
     labelled = webencodings.lookup(charset or "")
     wide = body.startswith(_MARKS) or (labelled and labelled.name.startswith("utf-16"))
     if not wide and (b"\0" in body[:1024] or body.startswith(b"%PDF-")):
         return None
-    encoding = labelled or _declared(body) or _detected(body)
+    encoding = labelled or (is_markup and _declared(body)) or _detected(body)
     return str(webencodings.decode(body, encoding)[0])  # a byte-order mark overrules `encoding`
 
 

@@ -10,24 +10,31 @@ import httpx2
 
 from ciel import Media, ToolError
 from ciel_http._charset import decode
-from ciel_http._markdown import to_markdown
+from ciel_http._markdown import Converter
 from ciel_http._settings import HttpSettings
 
-# A body that only claims to be an image would make the model's vendor refuse the whole request.
-_IMAGE_STARTS = {
-    "image/png": b"\x89PNG",
-    "image/jpeg": b"\xff\xd8\xff",
-    "image/gif": b"GIF8",
-    "image/webp": b"RIFF",
+# Servers mislabel images, and a wrong label makes the model's vendor refuse the whole request.
+_IMAGE_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a.{0,8}[^ -~\s]",
+    "image/webp": rb"RIFF....WEBPVP8",
 }
 _SHOWN_HEADERS = ("location", "link", "retry-after", "etag", "last-modified", "allow")
 _LOOKS_LIKE_HTML = re.compile(r"\s*<(!doctype html|html|head|body)\b", re.IGNORECASE)
+_COMPACT_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _MAX_JSON_DEPTH = 64
 _MIN_TOKEN_LENGTH = 8
 
 
 async def present(
-    response: httpx2.Response, body: bytes, settings: HttpSettings, *, cut: bool, offset: int
+    response: httpx2.Response,
+    body: bytes,
+    settings: HttpSettings,
+    converter: Converter,
+    *,
+    cut: bool,
+    offset: int,
 ) -> dict[str, Any]:
     kind = response.headers.get("content-type", "").partition(";")[0].strip().lower()[:100]
     result: dict[str, Any] = {
@@ -41,19 +48,24 @@ async def present(
 
     content: Any = None
     next_offset = None
-    if kind in _IMAGE_STARTS and body.startswith(_IMAGE_STARTS[kind]):
-        content = None if cut else Media(body, kind)
-    elif (text := await asyncio.to_thread(decode, body, response.charset_encoding)) is None:
+    is_markup = not kind or kind.endswith(("html", "xml"))
+    charset = response.charset_encoding
+    if image_type := _image_type(body):
+        content = None if cut else Media(body, image_type)
+    elif (text := await asyncio.to_thread(decode, body, charset, is_markup=is_markup)) is None:
         notes.append(f"The body is {len(body)} bytes of binary data, which cannot be shown.")
     else:
-        if kind in ("text/html", "application/xhtml+xml") or (
-            not kind and _LOOKS_LIKE_HTML.match(text)
-        ):
-            markdown = await to_markdown(mask(text, settings), str(response.url))
+        # text/html is the default label of many servers, whatever they send.
+        is_json = kind.endswith(("/json", "+json")) or (
+            kind in ("", "text/html") and await asyncio.to_thread(holds_json, text)
+        )
+        if not is_json and _is_html(kind, text):
+            markdown = await converter.to_markdown(mask(text, settings), str(response.url))
             if markdown is None:
                 notes.append("The page could not be converted to Markdown; this is its HTML.")
+            elif not markdown:
+                notes.append("The page has no text. It may need scripts, which are not run.")
             text = text if markdown is None else markdown
-        is_json = kind.endswith(("/json", "+json"))
         content, next_offset = await asyncio.to_thread(_page, text, is_json, offset, settings)
     result |= {"body": content, "next_offset": next_offset}
     return result | {"note": " ".join(notes)} if notes else result
@@ -73,12 +85,30 @@ def mask(text: str, settings: HttpSettings) -> str:
     return text
 
 
+def holds_json(text: str) -> bool:
+    """Whether the text is a JSON object or list."""
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(text), dict | list)
+    return False
+
+
+def _is_html(kind: str, text: str) -> bool:
+    if not kind:
+        return bool(_LOOKS_LIKE_HTML.match(text))
+    return bool(text) and kind in ("text/html", "application/xhtml+xml")
+
+
+def _image_type(body: bytes) -> str | None:
+    signatures = _IMAGE_SIGNATURES.items()
+    return next((kind for kind, start in signatures if re.match(start, body, re.DOTALL)), None)
+
+
 def _page(text: str, is_json: bool, offset: int, settings: HttpSettings) -> tuple[Any, int | None]:
     """JSON that fits a page, as a value; anything else as a piece of text and the next offset."""
     size = settings.page_size
     if is_json:
         with suppress(ValueError, RecursionError):  # then it is shown as it came
-            text = mask(json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False), settings)
+            text = mask(_COMPACT_JSON.encode(json.loads(text)), settings)
             if len(text) <= size and not offset and _is_shallow(value := json.loads(text)):
                 return value, None
     text = mask(text, settings)

@@ -4,12 +4,14 @@ import asyncio
 import json
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
 from typing import Annotated, Any, Literal
+from urllib.parse import urlencode
 
+import attrs
 from pydantic import BeforeValidator, Field
 
 import ciel
+from ciel_http._markdown import Converter
 from ciel_http._settings import HEADER_NAME, HEADER_VALUE, MAX_TIMEOUT, HttpSettings
 
 toolset = ciel.Toolset(
@@ -17,15 +19,22 @@ toolset = ciel.Toolset(
 )
 
 
-async def connect(settings: HttpSettings) -> AsyncIterator[Any]:
-    """Each tenant gets a connection pool of its own."""
+@attrs.frozen
+class _Client:
+    """What each tenant has of its own: a connection pool and a share of the HTML converters."""
+
+    transport: Any
+    converter: Converter
+
+
+async def _connect(settings: HttpSettings) -> AsyncIterator[_Client]:
     from ciel_http._network import GuardedTransport
 
     async with GuardedTransport(settings) as transport:
-        yield transport
+        yield _Client(transport, Converter())
 
 
-Transport = Annotated[Any, ciel.Resource(connect)]
+Client = Annotated[_Client, ciel.Resource(_connect)]
 Url = Annotated[str, Field(max_length=8192)]
 Method = Annotated[
     Literal["POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS", "GET"],
@@ -39,7 +48,7 @@ async def http_get(
     url: Url,
     *,
     offset: Annotated[int, Field(ge=0)] = 0,
-    transport: Transport,
+    client: Client,
     settings: HttpSettings,
 ) -> dict[str, Any]:
     """Fetch a URL. A web page comes back as Markdown, JSON as JSON, and a long body in pages.
@@ -48,7 +57,7 @@ async def http_get(
         url: An http or https address.
         offset: The `next_offset` of the last page, to go on.
     """
-    return await _call(transport, settings, "GET", url, {}, None, offset)
+    return await _call(client, settings, "GET", url, {}, None, offset)
 
 
 @toolset.tool(approval=True, timeout=_TOOL_TIMEOUT)
@@ -59,7 +68,7 @@ async def http_request(
     headers: dict[str, str] | None = None,
     body: str | dict[str, Any] | list[Any] | None = None,
     offset: Annotated[int, Field(ge=0)] = 0,
-    transport: Transport,
+    client: Client,
     settings: HttpSettings,
 ) -> dict[str, Any]:
     """Send an HTTP request with any method, headers or body.
@@ -68,7 +77,7 @@ async def http_request(
         method: The HTTP method.
         url: An http or https address.
         headers: Headers to add. Credentials are added for you.
-        body: An object or a list is sent as JSON, and text as it is.
+        body: An object or a list is sent as JSON (or as a form, if `headers` says so), text as is.
         offset: The `next_offset` of the last page. The request is sent again to get the next.
     """
     headers = {name.lower(): value for name, value in (headers or {}).items()}
@@ -77,26 +86,41 @@ async def http_request(
             raise ciel.ToolError(f"The header {name!r} must be a plain name and a line of ASCII.")
     content = None
     if body is not None:
-        text = body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)
+        text = _body_text(body, headers.get("content-type", ""))
         content = text.encode(errors="replace")
         headers.setdefault("content-type", _content_type(text))
-    result = await _call(transport, settings, method, url, headers, content, offset)
+    result = await _call(client, settings, method, url, headers, content, offset)
     if result["next_offset"] and method != "GET":
         warning = f"Asking for the next page sends the {method} again."
         result["note"] = f"{result.get('note', '')} {warning}".strip()
     return result
 
 
+def _body_text(body: str | dict[str, Any] | list[Any], content_type: str) -> str:
+    if isinstance(body, dict) and "x-www-form-urlencoded" in content_type.lower():
+        fields = [
+            (name, _as_text(item))
+            for name, value in body.items()
+            for item in (value if isinstance(value, list) else [value])
+            if item is not None
+        ]
+        return urlencode(fields, errors="replace")
+    return _as_text(body)
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def _content_type(text: str) -> str:
     """Models often give JSON as text, and leave its header out."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(json.loads(text), dict | list):
-            return "application/json"
-    return "text/plain; charset=utf-8"
+    from ciel_http._present import holds_json
+
+    return "application/json" if holds_json(text) else "text/plain; charset=utf-8"
 
 
 async def _call(
-    transport: Any,
+    client: _Client,
     settings: HttpSettings,
     method: str,
     url: str,
@@ -107,12 +131,14 @@ async def _call(
     from ciel_http._fetch import Exchange, parse_url
     from ciel_http._present import mask, present
 
-    exchange = Exchange(transport, settings, parse_url(url))
+    exchange = Exchange(client.transport, settings, parse_url(url))
     try:
         async with asyncio.timeout(settings.timeout):
             response = await exchange.run(method, headers, content)
             body = bytes(exchange.body)
-            return await present(response, body, settings, cut=exchange.cut, offset=offset)
+            return await present(
+                response, body, settings, client.converter, cut=exchange.cut, offset=offset
+            )
     except TimeoutError:
         problem = f"No complete answer within {settings.timeout:g} s."
     except ciel.ToolError as error:
