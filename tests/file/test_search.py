@@ -125,3 +125,29 @@ def test_any_text_can_be_found_literally_or_tried_as_a_pattern(files, root, text
     assert files.ok("file_search", pattern=text, literal=True)["matches"][0]["text"] == text
     error = files.result("file_search", pattern=text, glob=text).error
     assert error is None or "cannot be used" in error
+
+
+def test_globs_as_models_write_them(files, root):
+    for name in "a.py", "src/b.py", "src/c.js", "src/tests/d.py", "venv/e.py":
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text("x")
+
+    def found(glob, path="."):
+        matches = files.ok("file_search", pattern="x", path=path, glob=glob)["matches"]
+        return [match["path"] for match in matches]
+
+    assert found("!*.py") == ["src/c.js"]
+    assert found("!tests") == ["a.py", "src/b.py", "src/c.js"]
+    assert found("!tests/**", path="src") == ["src/b.py", "src/c.js"]
+    assert found("/workspace/src/*.py") == found("~/src/*.py") == ["src/b.py"]
+    assert "relative" in files.refusal("file_list", glob="../*")
+    assert files.ok("file_list", glob="s*/")["entries"] == [{"path": "src", "type": "folder"}]
+
+
+def test_an_empty_result_names_the_likely_slip(files, root):
+    (root / "a").write_text("one\ntwo\n")
+    assert "line end" in files.ok("file_search", pattern=r"one\ntwo")["note"]
+    assert "a|b" in files.ok("file_search", pattern=r"one\|two")["note"]
+    assert "note" not in files.ok("file_search", pattern=r"one\\n")
+    assert "recursive" in files.ok("file_list", glob="*.py")["note"]
+    assert "missing ): f(." in files.refusal("file_search", pattern="f(")

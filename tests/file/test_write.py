@@ -159,3 +159,17 @@ def test_owner_and_write_protection_are_respected(files, root):
     else:
         file.chmod(0o444)
         assert "write-protected" in files.refusal("file_write", path="a.txt", content="new")
+
+
+def test_a_tilde_is_the_workspace_as_in_the_shell(files, root):
+    for path in "~/a", "~b":
+        files.ok("file_write", path=path, content="x")
+    assert sorted(path.name for path in root.iterdir()) == ["a", "~b"]
+    assert "outside" in files.refusal("file_write", path="~/../a", content="x")
+
+
+def test_a_failed_edit_says_where_to_look(files, root):
+    (root / "a").write_text("def f():\n\n\treturn  1\n")
+    assert "line 3" in files.refusal("file_edit", path="a", old_text="  return 1", new_text="")
+    assert "not in the file" in files.refusal("file_edit", path="a", old_text="   ", new_text="")
+    assert "the same" in files.refusal("file_edit", path="a", old_text="f()", new_text="f()")

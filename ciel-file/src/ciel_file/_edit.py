@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import accumulate
 
 from ciel import ToolError
 from ciel_file._encoding import Encoding
@@ -30,6 +31,8 @@ def edit(
 
     text = readable(raw)
     old, new = _as_in(text, readable(old)), readable(new)
+    if old == new:
+        raise ToolError("old_text and new_text are the same, so nothing would change.")
     count = text.count(old)
     if not every and text.find(old) != text.rfind(old):
         raise ToolError(
@@ -56,9 +59,18 @@ def _as_in(text: str, old: str) -> str:
     for form in (old, unicodedata.normalize("NFC", old), unicodedata.normalize("NFD", old)):
         if form in text:
             return form
-    if " ".join(old.split()) in " ".join(text.split()):
-        raise ToolError("old_text is in the file only with other spacing. Copy it exactly.")
+    if (words := " ".join(old.split())) and (at := " ".join(text.split()).find(words)) >= 0:
+        raise ToolError(
+            f"old_text is in the file only with other spacing, from line {_line_at(text, at)}. "
+            "Read it there, and copy its tabs, spaces and line ends exactly."
+        )
     raise ToolError("old_text is not in the file. Read the file and copy the text exactly.")
+
+
+def _line_at(text: str, index: int) -> int:
+    """The line of an index into the text's words, joined by single spaces."""
+    lengths = (sum(len(word) + 1 for word in line.split()) for line in text.split("\n"))
+    return next(number for number, end in enumerate(accumulate(lengths), 1) if end > index)
 
 
 def _advance(raw: str, position: int, characters: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ciel import ToolError
+from ciel_file._workspace import ROOT_IN_SHELL
 
 MAX_PATTERN_LENGTH = 1000
 _MAX_PROGRAM_SIZE = 10_000  # matching takes time in proportion to this, times the text
@@ -22,23 +23,40 @@ def compile_regex(pattern: str, *, literal: bool, ignore_case: bool) -> Callable
             raise ValueError("too many repetitions")
         search: Callable[..., Any] = _compile(_ESCAPE_OR_CLASS.sub(_any_alphabet, source)).search
     except ValueError as error:
+        reason = str(error).replace(flags, "", 1)
         raise ToolError(
-            f"The pattern cannot be used: {error}. Look-around and back-references are not "
+            f"The pattern cannot be used: {reason}. Look-around and back-references are not "
             "supported. To find the text as it stands, set literal."
         ) from None
     return search
 
 
-def compile_glob(glob: str | None) -> Callable[[str], bool]:
-    """A test of relative paths. A glob without a slash matches a name at any depth."""
+def why_no_match(pattern: str, *, literal: bool) -> str | None:
+    """A habit from other tools that makes a pattern find nothing here."""
+    escapes = [] if literal else _ESCAPE_OR_CLASS.findall(pattern)
+    if "\n" in pattern or r"\n" in escapes:
+        return "A match cannot hold a line end. Search for one of the lines."
+    if r"\|" in escapes:
+        return "For alternatives, write a|b with no backslash."
+    return None
+
+
+def compile_glob(glob: str | None, folder: str) -> Callable[[str], bool]:
+    """A test of paths from the root. A glob without a slash matches a name at any depth."""
     if not glob:
         return lambda path: True
-    source = _translate(glob.removeprefix("./") if "/" in glob else f"**/{glob}")
+    excludes, glob = glob.startswith("!"), glob.removeprefix("!").rstrip("/")
+    relative = re.sub(rf"^(\.|~|{ROOT_IN_SHELL})/", "", glob)
+    if relative.startswith(("/", "../")):
+        raise ToolError("The glob cannot be used: make it relative, such as `src/**/*.py`.")
+    # Models write globs both from the root and from the folder that they gave.
+    start = f"(?:{_escape(folder)}/)?" if "/" in glob else _WILDCARDS["**/"]
+    within = "(?:/.*)?" if excludes else ""  # a folder is left out with all that it holds
     try:
-        compiled = _compile(source)
+        compiled = _compile(start + _translate(relative) + within)
     except ValueError as error:
         raise ToolError(f"The glob cannot be used: {error}.") from None
-    return lambda path: bool(compiled.fullmatch(path.encode(errors="replace")))
+    return lambda path: bool(compiled.fullmatch(path.encode(errors="replace"))) != excludes
 
 
 def _compile(source: str) -> Any:

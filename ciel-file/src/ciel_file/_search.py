@@ -16,7 +16,10 @@ from ciel_file._workspace import MAX_DEPTH, Place, open_folder
 _PIECE_BYTES = 1 << 16  # the clock is read between pieces
 _OVERLAP_BYTES = 4096
 _EXCERPT_BYTES = 300
-_NOT_ENTERED = {".git", ".hg", ".svn", ".venv", "node_modules", "__pycache__"}
+_NOT_ENTERED = {
+    *(".git", ".hg", ".svn", ".venv", "venv", ".tox", "node_modules"),
+    *("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"),
+}
 
 Row = dict[str, Any]
 
@@ -53,7 +56,9 @@ class Scan:
                 except (OSError, ToolError):  # binary, unreadable or gone
                     self.skipped.append(place.path)
 
-    def page(self, key: str, rows: Iterator[Row], *, offset: int, size: int) -> Row:
+    def page(
+        self, key: str, rows: Iterator[Row], *, offset: int, size: int, if_empty: str | None = None
+    ) -> Row:
         """The rows from `offset` that fit `size` characters, and a note on what is missing."""
         taken: list[Row] = []
         result: Row = {key: taken, "next_offset": None}
@@ -68,6 +73,8 @@ class Scan:
                 taken.append(row)
         except OutOfTime:
             notes.append("Time ran out, so this is incomplete. Narrow the path or the glob.")
+        if if_empty and not taken:
+            notes.append(if_empty)
         if self.skipped:
             examples = ", ".join(path[-100:] for path in self.skipped[:5])
             notes.append(f"Not looked into: {len(self.skipped)}, such as {examples}.")
@@ -84,8 +91,7 @@ class Scan:
             yield top, status
             return
         for place, status in self._walk(top, MAX_DEPTH if deep else 0):
-            # Models write globs both from the root and from the folder that they gave.
-            if wanted(place.path) or wanted(place.path.removeprefix(f"{top.path}/")):
+            if wanted(place.path):
                 yield place, status
 
     def _walk(self, top: Place, depth: int) -> Iterator[tuple[Place, os.stat_result]]:

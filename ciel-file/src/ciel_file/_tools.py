@@ -10,7 +10,7 @@ import ciel
 from ciel_file._edit import edit
 from ciel_file._encoding import detect
 from ciel_file._images import read_image
-from ciel_file._patterns import MAX_PATTERN_LENGTH, compile_glob, compile_regex
+from ciel_file._patterns import MAX_PATTERN_LENGTH, compile_glob, compile_regex, why_no_match
 from ciel_file._search import Scan
 from ciel_file._settings import FileSettings
 from ciel_file._text import TextFile
@@ -40,7 +40,7 @@ def file_read(
 
     Args:
         path: The file, relative to the workspace.
-        offset: The `next_offset` of the last page, to go on. -2000 reads the last 2000 bytes.
+        offset: In bytes, not lines: the last page's `next_offset`, or -2000 for the file's end.
         line: The line to start at, when there is no offset.
         max_lines: Stop after this many lines.
         encoding: Only if the text came out wrong; for example cp1250.
@@ -80,9 +80,11 @@ def file_list(
         offset: The `next_offset` of the last page, to go on.
     """
     scan = Scan(time.monotonic() + settings.search_timeout)
+    deep = recursive or "/" in (glob or "").rstrip("/")
+    hint = "Subfolders were not searched: set recursive." if glob and not deep else None
     with locate(settings, path) as place:
-        entries = scan.entries(place, compile_glob(glob), recursive or "/" in (glob or ""))
-        return scan.page("entries", entries, offset=offset, size=settings.page_size)
+        entries = scan.entries(place, compile_glob(glob, place.path), deep)
+        return scan.page("entries", entries, offset=offset, size=settings.page_size, if_empty=hint)
 
 
 @toolset.tool(read_only=True)
@@ -101,16 +103,17 @@ def file_search(
     Args:
         pattern: A regular expression, without look-around or back-references.
         path: The file or folder, relative to the workspace.
-        glob: Only in files that match, such as `*.py`.
+        glob: Only in files that match, such as `*.py` or `*.{js,ts}`; `!tests` leaves out.
         literal: Take the pattern as plain text.
         ignore_case: Match upper and lower case alike.
         offset: The `next_offset` of the last page, to go on.
     """
     scan = Scan(time.monotonic() + settings.search_timeout)
     search = compile_regex(pattern, literal=literal, ignore_case=ignore_case)
+    hint = why_no_match(pattern, literal=literal)
     with locate(settings, path) as place:
-        matches = scan.matches(place, compile_glob(glob), search)
-        return scan.page("matches", matches, offset=offset, size=settings.page_size)
+        matches = scan.matches(place, compile_glob(glob, place.path), search)
+        return scan.page("matches", matches, offset=offset, size=settings.page_size, if_empty=hint)
 
 
 @toolset.tool(idempotent=True)

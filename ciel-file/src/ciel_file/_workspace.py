@@ -7,6 +7,7 @@ of its folder, with O_NOFOLLOW; a link is read, and its target walked by the sam
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from ciel_file._settings import FileSettings
 MAX_DEPTH = 64
 MAX_LINKS = 40
 MAX_PATH_LENGTH = 4096
-_ROOT_IN_SHELL = PurePosixPath("/workspace")  # where a sandboxed command sees the root
+ROOT_IN_SHELL = PurePosixPath("/workspace")  # where a sandboxed command sees the root
 
 
 @attrs.frozen
@@ -105,7 +106,7 @@ def _descend(folders: list[int], root: Path, path: str, make_folders: bool) -> P
 
     def follow(target: PurePosixPath) -> None:
         if target.is_absolute():
-            homes = (root.absolute(), root.resolve(), _ROOT_IN_SHELL)
+            homes = (root.absolute(), root.resolve(), ROOT_IN_SHELL)
             home = next((home for home in homes if target.is_relative_to(home)), None)
             if home is None:
                 raise outside
@@ -114,7 +115,7 @@ def _descend(folders: list[int], root: Path, path: str, make_folders: bool) -> P
                 leave_folder()
         ahead.extend(reversed(target.parts))
 
-    follow(PurePosixPath(path))
+    follow(PurePosixPath(re.sub(r"^~(?=/|$)", ".", path)))  # the root is the shell's home
     links = 0
     while ahead:
         name = ahead.pop()
