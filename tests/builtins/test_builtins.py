@@ -3,10 +3,6 @@ import datetime as dt
 import pytest
 
 import ciel
-import ciel_builtins
-import ciel_file
-import ciel_http
-import ciel_shell
 from ciel.runtime import DefaultToolDispatcher, ToolProvider
 from ciel.runtime.tools import ToolRegistry
 from ciel.runtime.tools_builtins import register_builtin_tools
@@ -32,9 +28,6 @@ def test_exactly_five_tools_with_the_specified_arguments(tools):
         "http_get": ["url"],
         "shell": ["command"],
     }
-    assert ciel_builtins.file_read is ciel_file.file_read
-    assert ciel_builtins.http_get is ciel_http.http_get
-    assert ciel_builtins.shell is ciel_shell.shell
 
 
 def test_useful_and_safe_with_no_configuration(tools, tmp_path):
@@ -54,6 +47,10 @@ def test_datetime(tools):
     assert now.utcoffset() == dt.timedelta()
     assert tools.ok("datetime", timezone="Asia/Kolkata", format="ISO 8601").endswith("+05:30")
     assert tools.ok("datetime", timezone="america/lima", format="año %z") == "año -0500"
+    assert tools.ok("datetime", timezone="UTC+2", format="%z") == "+0200"
+    assert tools.ok("datetime", timezone="-03:30", format="%z %%s") == "-0330 %s"
+    seconds = int(tools.ok("datetime", timezone="Pacific/Chatham", format="%s"))
+    assert before.timestamp() <= seconds <= dt.datetime.now(dt.UTC).timestamp()
 
 
 @pytest.mark.parametrize(

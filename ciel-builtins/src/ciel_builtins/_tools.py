@@ -21,6 +21,7 @@ toolset = ciel.Toolset(
 )
 
 Short = Annotated[str, Field(max_length=200)]
+_OFFSET = re.compile(r"(?:UTC|GMT)? ?([-+])([01]?\d)(?::?([0-5]\d))?", re.IGNORECASE)
 
 
 @toolset.tool(read_only=True)
@@ -38,7 +39,7 @@ def datetime(timezone: Short = "UTC", format: Short | None = None) -> str:
     """Tell the current date and time.
 
     Args:
-        timezone: An IANA time zone, such as Europe/Madrid.
+        timezone: An IANA time zone, such as Europe/Madrid, or an offset, such as UTC-03:30.
         format: A strftime format, such as `%A %d %B %Y, %H:%M`. The default is ISO 8601.
     """
     now = dt.datetime.now(_zone(timezone.strip() or "UTC"))
@@ -46,10 +47,15 @@ def datetime(timezone: Short = "UTC", format: Short | None = None) -> str:
         return now.isoformat(timespec="seconds")
     if "%" not in format or re.search(r"%[-_^#]*\d{3}|\x00", format):
         raise ciel.ToolError(f"{format!r} is not a strftime format. An example: %Y-%m-%d %H:%M")
-    return now.strftime(format)
+    # The C library would count the seconds of %s as if in the host's own zone.
+    seconds = str(int(now.timestamp()))
+    return now.strftime(re.sub("%.", lambda code: seconds if code[0] == "%s" else code[0], format))
 
 
 def _zone(name: str) -> dt.tzinfo:
+    if offset := _OFFSET.fullmatch(name):
+        sign, hours, minutes = offset.groups("0")
+        return dt.timezone(dt.timedelta(hours=int(sign + hours), minutes=int(sign + minutes)))
     with suppress(zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
         return zoneinfo.ZoneInfo(name)
     known = {zone.lower(): zone for zone in sorted(zoneinfo.available_timezones())}
