@@ -1,7 +1,7 @@
 """The `shell` toolset: commands that run in a sandbox, in the tenant's workspace."""
 
-from ._sandboxes import probe_sandboxes
-from ._settings import ShellSettings
-from ._tool import shell, toolset
+from ciel_shell._sandboxes import probe_sandboxes
+from ciel_shell._settings import ShellSettings
+from ciel_shell._tool import shell, toolset
 
 __all__ = ["ShellSettings", "probe_sandboxes", "shell", "toolset"]

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
-from . import _seccomp
-from ._job import Job, Started, reap, scratch_folder, spawn, system_paths
+from ciel_shell import _seccomp
+from ciel_shell._job import Job, Started, reap, scratch_folder, spawn, system_paths
 
 _LINKS = {
     "/dev/fd": "/proc/self/fd",

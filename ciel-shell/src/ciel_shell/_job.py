@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from ._settings import ShellSettings
+from ciel_shell._settings import ShellSettings
 
 # Not all of /usr or /etc: applications live in /usr/src, and their secrets in /etc.
 _SYSTEM = """

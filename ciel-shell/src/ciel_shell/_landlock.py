@@ -21,9 +21,9 @@ import landlockpy
 from landlockpy import AccessFS, AccessNet, Ruleset, Scope
 from seccompy.notify import Listener
 
-from . import _seccomp
-from ._broker import Broker
-from ._job import Job, Started, reap, scratch_folder, spawn, system_paths
+from ciel_shell import _seccomp
+from ciel_shell._broker import Broker
+from ciel_shell._job import Job, Started, reap, scratch_folder, spawn, system_paths
 
 _OLDEST_ABI = 3  # before it, any file could be truncated
 _READ_FILE = AccessFS.READ_FILE | AccessFS.EXECUTE

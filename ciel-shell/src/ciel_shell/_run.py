@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NotRequired, TypedDict
 
-from ._job import Job, Sandbox, Started
-from ._output import Output
-from ._settings import ShellSettings
-from ._usage import excess
+from ciel_shell._job import Job, Sandbox, Started
+from ciel_shell._output import Output
+from ciel_shell._settings import ShellSettings
+from ciel_shell._usage import excess
 
 _FLOOD_BYTES = 32 * 2**20
 _CHECK_EVERY = 0.1  # seconds between looks at memory and processes

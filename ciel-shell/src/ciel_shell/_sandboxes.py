@@ -14,10 +14,9 @@ from pathlib import Path
 import attrs
 
 import ciel
-
-from ._job import Job, Sandbox, Started, scratch_folder, spawn
-from ._run import run
-from ._settings import ShellSettings
+from ciel_shell._job import Job, Sandbox, Started, scratch_folder, spawn
+from ciel_shell._run import run
+from ciel_shell._settings import ShellSettings
 
 
 @attrs.frozen(kw_only=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ._job import Job, Started, scratch_folder, spawn, system_paths
+from ciel_shell._job import Job, Started, scratch_folder, spawn, system_paths
 
 _SYSTEM = ("/System/Library", "/System/Cryptexes", "/Library/Developer", "/private/var/select")
 _PROFILE = """

@@ -9,11 +9,10 @@ from functools import cache
 from pathlib import Path
 
 import ciel
-
-from ._job import Job, system_paths
-from ._run import Outcome, run
-from ._sandboxes import choose
-from ._settings import MAX_TIMEOUT, ShellSettings
+from ciel_shell._job import Job, system_paths
+from ciel_shell._run import Outcome, run
+from ciel_shell._sandboxes import choose
+from ciel_shell._settings import MAX_TIMEOUT, ShellSettings
 
 _MAX_COMMAND_BYTES = 120_000  # Linux takes 128 KiB in one argument
 

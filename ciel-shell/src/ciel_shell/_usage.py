@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
-from ._settings import ShellSettings
+from ciel_shell._settings import ShellSettings
 
 
 def excess(group: int, settings: ShellSettings) -> str | None:
