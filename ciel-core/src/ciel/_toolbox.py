@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from ciel._aio.background import run_sync
+from ciel._aio.closable import Closable
 from ciel._dispatch.approval import Approver
 from ciel._dispatch.dispatcher import DefaultToolDispatcher
 from ciel._dispatch.provider import ToolProvider, as_list
@@ -40,7 +41,7 @@ class CallOptions(TypedDict, total=False):
     on_progress: ProgressHandler | None
 
 
-class Toolbox:
+class Toolbox(Closable):
     """Lists and calls tools for tenants. It serves all threads and event loops at once.
 
     Args:
@@ -164,15 +165,3 @@ class Toolbox:
     async def aclose(self) -> None:
         """The async twin of `close`."""
         await self._provider.aclose()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from ciel._agent.driver import Driver, events_of
 from ciel._agent.history import History, Prompt
@@ -11,6 +11,7 @@ from ciel._agent.models import Models
 from ciel._agent.response import AgentResponse, Event
 from ciel._agent.steps import Emit, Steps
 from ciel._aio.background import run_sync
+from ciel._aio.closable import Closable
 from ciel._toolbox import Toolbox, ToolboxOptions
 from ciel._values.provider import ChatProvider
 
@@ -24,7 +25,7 @@ class RunOptions(TypedDict, total=False):
     max_turns: int
 
 
-class Agent:
+class Agent(Closable):
     """Lets a model call tools until it can answer. It serves all tenants and threads at once.
 
     Args:
@@ -110,15 +111,3 @@ class Agent:
     async def _close_providers(self) -> None:
         for provider in self._models.take_built():
             await provider.aclose()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()

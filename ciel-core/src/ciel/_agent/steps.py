@@ -16,7 +16,8 @@ from ciel._agent.state import RunInfo, RunState
 from ciel._agent.store import RunStore
 from ciel._dispatch import tracing
 from ciel._dispatch.journal import Unrecorded
-from ciel._dispatch.passage import Passage, run_all
+from ciel._dispatch.parallel import run_all
+from ciel._dispatch.passage import Passage
 from ciel._dispatch.progress import Relay
 from ciel._setup.tenant import Tenant
 from ciel._toolbox import Toolbox

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ciel._dispatch.passage import Passage, run_all
+from ciel._dispatch.parallel import run_all
+from ciel._dispatch.passage import Passage
 from ciel._dispatch.progress import Relay
 from ciel._dispatch.provider import ToolProvider
 from ciel._setup.tenant import Tenant

@@ -9,16 +9,16 @@ Only the host's own mistakes raise, and cancellation. A cancelled call still get
 from __future__ import annotations
 
 import asyncio
-import copy
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
 
 from ciel._aio.tasks import despite_cancellation, is_leaving
 from ciel._dispatch import approval, tracing
+from ciel._dispatch.changes import Snapshot
 from ciel._dispatch.engine import Engine
 from ciel._dispatch.execution import Execution
 from ciel._dispatch.journal import CallJournal, Unrecorded, unrecorded
@@ -137,15 +137,14 @@ class Passage:
                     "Middleware may call proceed() only once, and before it returns."
                 )
             may_proceed = False
-            onward: Call | ToolResult = call
-            if changed.arguments != before:
-                onward = self._validate(tool, _as_sent(changed, call._sent, before))
+            replaced = snapshot.to_validate(changed)
+            onward = call if replaced is None else self._validate(tool, replaced)
             if isinstance(onward, ToolResult):
                 return self._finish(onward)
             return self._finish(await self._through_middleware(tool, onward, depth + 1))
 
         try:
-            before = _snapshot(call.arguments)
+            snapshot = Snapshot(call)
             answer = self.engine.middleware[depth](call, proceed)
             answer = await answer if inspect.isawaitable(answer) else answer
         except ToolError as error:
@@ -245,49 +244,3 @@ class Passage:
         name, known = self.request.name[:200], self.tenant.catalog.wire_names(self.toolset)
         listing = f" The tools are: {', '.join(sorted(known))}." if 0 < len(known) <= 20 else ""
         return f"There is no tool named {name!r}.{did_you_mean(name, known) or listing}"
-
-
-def _as_sent(changed: Call, sent: Mapping[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-    """Middleware's arguments, with untouched ones as they came, so no validator runs twice."""
-    if not sent.keys() <= before.keys():  # Some came under an alias.
-        return dict(changed.arguments)
-    untouched = {
-        name for name, value in before.items() if changed.arguments.get(name, ...) == value
-    }
-    return {
-        name: sent[name] if name in untouched else value
-        for name, value in changed.arguments.items()
-        if name not in untouched or name in sent
-    }
-
-
-def _snapshot(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Values to compare with later, since middleware may change a list or a model in place."""
-    return {
-        name: value if (copied := copy.deepcopy(value)) != value else copied
-        for name, value in arguments.items()
-    }
-
-
-async def run_all(passages: list[Passage]) -> list[ToolResult]:
-    """Run calls side by side. If the caller leaves, every one of them is settled first."""
-    if len(passages) < 2:
-        return [await passages[0].run()] if passages else []
-    running = [asyncio.create_task(passage.run()) for passage in passages]
-    try:
-        await asyncio.wait(running)
-    except asyncio.CancelledError:
-        await despite_cancellation(_cancel_all(passages, running))
-        raise
-    if errors := [error for task in running if (error := task.exception())]:
-        raise errors[0]
-    return [task.result() for task in running]
-
-
-async def _cancel_all(passages: list[Passage], running: list[asyncio.Task[ToolResult]]) -> None:
-    for task in running:
-        task.cancel()
-    await asyncio.gather(*running, return_exceptions=True)
-    for passage in passages:
-        if passage.result is None:
-            await passage.cancel()

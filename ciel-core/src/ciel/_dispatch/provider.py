@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from ciel._aio.closable import Closable
 from ciel._dispatch.approval import Approver
 from ciel._dispatch.engine import Engine
 from ciel._setup.config import Config, ConfigLike
@@ -15,7 +16,7 @@ from ciel._values.errors import TenantRequired
 from ciel._values.spec import ToolSpec
 
 
-class ToolProvider:
+class ToolProvider(Closable):
     """A registry with everything that guards its tools. A dispatcher runs calls against it."""
 
     def __init__(
