@@ -16,7 +16,7 @@ from ciel.testing import tool_call
 from ciel_ledger import Ledger
 
 
-def build(url, folder, *, die_at=None, timeout=60):
+def build(url, folder, *, die_at=None):
     def reach(moment):
         if moment == die_at:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -27,12 +27,12 @@ def build(url, folder, *, die_at=None, timeout=60):
         reach("during the tool")
         return "refunded"
 
-    @ciel.tool(approval=True, timeout=timeout)
+    @ciel.tool(approval=True)
     def refund(ctx: ciel.Context) -> str:
         """Refund the order."""
         return pay(ctx)
 
-    @ciel.tool(approval=True, timeout=timeout, idempotent=True)
+    @ciel.tool(approval=True, idempotent=True)
     def safe_refund(ctx: ciel.Context) -> str:
         """Refund the order through a bank that knows the key."""
         return pay(ctx)
@@ -70,7 +70,7 @@ def wait_for_the_others():
 
 
 def main(url, folder, action, run_id=None, moment=None):
-    agent = build(url, folder, die_at=moment, timeout=5 if moment else 60)
+    agent = build(url, folder, die_at=moment)
     if action == "start":
         import alembic.command  # noqa: F401  Now, so that the migrations really meet.
 

@@ -6,10 +6,10 @@ import runpy
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 
 from ciel_ledger import Ledger
 from support import run
@@ -21,6 +21,7 @@ BANK = Path(__file__).with_name("bank.py")
 
 class Bank:
     def __init__(self, url, folder):
+        self._url = url
         self.command = [sys.executable, str(BANK), url, str(folder)]
         self.agent = runpy.run_path(str(BANK))["build"](url, folder)
         self.ledger = self.agent.toolbox.plugins.ask_one("ciel_run_store")
@@ -51,6 +52,11 @@ class Bank:
                 racer.stdin.close()
             return [tuple(json.loads(racer.stdout.read())) for racer in racers]
 
+    def end_leases(self):
+        with sa.create_engine(self._url, poolclass=sa.NullPool).begin() as sql:
+            sql.exec_driver_sql("UPDATE ciel_calls SET lease_until = claimed_at")
+            sql.exec_driver_sql("UPDATE ciel_audit SET lease_until = at WHERE lease_until > at")
+
     def refunds(self, run_id):
         return [key for key in self._refunds.read_text().split() if key.startswith(run_id)]
 
@@ -60,10 +66,19 @@ class Bank:
 
 
 @pytest.fixture
-def bank(new_url, tmp_path):
+def bank(new_url, tmp_path, monkeypatch):
+    # Compiling the libraries is most of a process's start, so they share one cache.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "")
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path.parent / "bytecode"))
     bank = Bank(new_url, tmp_path)
     with bank.ledger:
         yield bank
+
+
+def test_a_ledger_works_on_both_sides_of_a_fork(bank):
+    """It comes first, so that one process fills the cache and not eight."""
+    assert run(*bank.command, "fork", timeout=120).stdout.count("approval_pending") == 2
+    assert len(bank.ledger.pending(tenant_id="acme")) == 3
 
 
 def test_eight_processes_resume_one_approval(bank):
@@ -81,11 +96,6 @@ def test_processes_open_a_new_database_at_once(bank, new_url):
         assert len(ledger.pending(tenant_id="acme")) == 4
 
 
-def test_a_ledger_works_on_both_sides_of_a_fork(bank):
-    assert run(*bank.command, "fork", timeout=120).stdout.count("approval_pending") == 2
-    assert len(bank.ledger.pending(tenant_id="acme")) == 3
-
-
 @pytest.mark.parametrize(
     ("moment", "refunded"),
     [("before the claim", 0), ("after the result was stored", 1), ("after the step was saved", 1)],
@@ -100,7 +110,6 @@ def test_a_kill_outside_the_tool_costs_nothing(bank, moment, refunded):
 
 
 def test_a_kill_in_the_middle_of_a_call_is_told_truthfully(bank):
-    """The three cases share one wait for their leases."""
     runs = []
     for tool, moment in [
         ("refund", "during the tool"),
@@ -112,8 +121,7 @@ def test_a_kill_in_the_middle_of_a_call_is_told_truthfully(bank):
         assert bank.resume(run_id) == ("waiting", "in_progress")
         assert bank.executions(run_id) == ["in_progress"]
     *unsafe, safe = runs
-    while bank.executions(safe) == ["in_progress"]:
-        time.sleep(0.25)
+    bank.end_leases()
 
     for run_id in unsafe:
         assert bank.resume(run_id) == ("done", "outcome_unknown")
