@@ -93,6 +93,9 @@ def check_bytes(data):
     draw = Drawer(data)
     properties, definitions = ({"a": draw.schema(2), "b": draw.schema(2)} for _ in range(2))
     schema = {"properties": properties, "$defs": definitions, **draw.schema(), "type": "object"}
+    if draw.pick([False, True]):  # The parameters are in the branches of a choice instead.
+        branch = {"properties": schema.pop("properties"), **draw.schema(1)}
+        schema[draw.pick(["anyOf", "oneOf", "allOf"])] = [branch, draw.schema(2)]
     check(schema, [draw.table(draw.value), *ARGUMENTS])
 
 
@@ -130,10 +133,6 @@ def check(schema, arguments):
     except (ValueError, jsonschema_rs.ReferencingError):
         return
     accepted = list(filter(full.is_valid, arguments))
-    if schema.keys() & {"anyOf", "oneOf", "allOf", "$ref"}:
-        # Where branches are merged, a name is held to its type in all of them.
-        merged = general["properties"].keys() - schema.get("properties", {}).keys()
-        accepted = [value for value in accepted if not value.keys() & merged]
     for dialect in map(validator, (general, gemini)):
         for value in accepted:
             dialect.validate(value)

@@ -115,6 +115,26 @@ def test_a_choice_at_the_top_becomes_one_object():
     assert openai_strict({"type": "object", "oneOf": [having(a={"type": "null"})]}) is None
 
 
+@pytest.mark.parametrize("behind_a_reference", [False, True])
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        (True, {"anyOf": [{"type": "integer"}, {}]}),
+        ({"type": "string"}, {"anyOf": [{"type": "integer"}, {"type": "string"}]}),
+        (False, {"type": "integer"}),
+    ],
+)
+def test_a_branch_does_not_type_the_parameters_of_another(others, expected, behind_a_reference):
+    by_name = {**having(name={"type": "string"}), "additionalProperties": others}
+    schema = {"anyOf": [having(id={"type": "integer"}), by_name]}
+    if behind_a_reference:
+        schema = {"allOf": [{"$ref": "#/$defs/choice"}], "$defs": {"choice": schema}}
+    check(schema, [{"name": "a", "id": "text"}, {"id": 1, "name": 2}])
+    assert general(schema)["properties"]["id"] == expected
+    assert "anyOf" in general(schema)["description"]
+    assert openai_strict(schema) is None
+
+
 def test_a_reference_under_an_inner_id_is_not_taken_for_the_roots():
     inner = {"$id": "urn:a", "$defs": {"b": {"type": "string"}}, "$ref": "#/$defs/b"}
     check({**having(a=inner), "$defs": {"b": {"type": "integer"}}}, [{"a": "text"}])

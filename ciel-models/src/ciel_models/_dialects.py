@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ciel.providers import map_schema
 from ciel_models._messages import Json
-from ciel_models._portable import described, portable, reachable, types_of
+from ciel_models._portable import described, is_choice, portable, reachable, types_of
 
 _Result = TypeVar("_Result")
 
@@ -38,12 +38,12 @@ _STRICT_FORMATS = (
 
 
 def _dialect(rewrite: Callable[[Json], _Result]) -> Callable[[Json], _Result]:
-    """Give `rewrite` a portable schema, and remember its result, which callers must not alter."""
+    """Give `rewrite` a copy of the schema, and remember its result, which must not be altered."""
 
     @functools.lru_cache(maxsize=1024)
     def from_text(text: str) -> _Result:
         # JSON has no infinity, yet a default or a bound may be one.
-        return rewrite(portable(json.loads(text, parse_constant=str)))
+        return rewrite(json.loads(text, parse_constant=str))
 
     return lambda schema: from_text(json.dumps(schema, default=str))
 
@@ -51,13 +51,13 @@ def _dialect(rewrite: Callable[[Json], _Result]) -> Callable[[Json], _Result]:
 @_dialect
 def general(schema: Json) -> Json:
     """For OpenAI, Anthropic and compatible servers."""
-    return schema
+    return portable(schema)
 
 
 @_dialect
 def gemini(schema: Json) -> Json:
     """For Gemini, which knows few keywords, and recursion only through optional properties."""
-    schema = map_schema(schema, _for_gemini)
+    schema = map_schema(portable(schema), _for_gemini)
     definitions = schema.get("$defs", {})
     for name in _recursive(definitions):
         loosen = functools.partial(_optional_where_recursive, name, definitions)
@@ -65,13 +65,12 @@ def gemini(schema: Json) -> Json:
     return schema
 
 
+@_dialect
 def openai_strict(schema: Json) -> Json | None:
     """For OpenAI's strict mode, where every property is required. None if it cannot be said so."""
-    return None if schema.keys() & {"anyOf", "oneOf"} else _openai_strict(schema)
-
-
-@_dialect
-def _openai_strict(schema: Json) -> Json | None:
+    if is_choice(schema):
+        return None
+    schema = portable(schema)
     required = schema.get("required", ())
     # Ciel reads null for an optional parameter as leaving it out.
     schema["properties"] = {
@@ -85,6 +84,7 @@ def _openai_strict(schema: Json) -> Json | None:
 @_dialect
 def anthropic_strict(schema: Json) -> Json | None:
     """For Anthropic's strict mode, which has no recursion. None if it cannot be said so."""
+    schema = portable(schema)
     if _recursive(schema.get("$defs", {})):
         return None
     return _closed(schema, _ANTHROPIC_STRICT, all_required=False)

@@ -1,7 +1,6 @@
 """Any JSON Schema, rewritten in the plain core of draft 2020-12 that vendors accept.
 
-A rewritten schema allows what its source allows, so it does not rule a right call out. (With a
-choice at the top, a parameter of one branch is held to its type even in a call of another.)
+A rewritten schema allows what its source allows, so it does not rule a right call out.
 What is taken out is told to the model in the description, and Ciel still enforces it.
 """
 
@@ -9,14 +8,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 from urllib.parse import unquote
 
 from ciel.providers import map_schema
 from ciel_models._messages import Json
 
-DEFS = "#/$defs/"
+_DEFS = "#/$defs/"
 _TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
 
 
@@ -71,6 +70,19 @@ _SILENT = ("$", "x-", "definitions", "discriminator")
 
 def portable(schema: Json) -> Json:
     """The schema of a tool's arguments, as one object whose references all lead into `$defs`."""
+    root, definitions = _in_plain_keywords(schema)
+    root = _one_object(root, definitions)
+    used = reachable(root, definitions)
+    return {**root, "$defs": {name: definitions[name] for name in sorted(used)}} if used else root
+
+
+def is_choice(schema: Json) -> bool:
+    """Whether a tool takes one of several sets of parameters."""
+    return any("anyOf" in part for part, _ in _parts(*_in_plain_keywords(schema)))
+
+
+def _in_plain_keywords(schema: Json) -> tuple[Json, dict[str, Json]]:
+    """The schema's root, and the definitions that its references now name."""
     names: dict[str, str] = {}
     pending: list[tuple[str, Json]] = []
     # An inner `$id` moves the base of the references below it. Those are not followed.
@@ -82,20 +94,14 @@ def portable(schema: Json) -> Json:
             if pointer not in names:
                 names[pointer] = _new_name(pointer, names.values())
                 pending.append((names[pointer], target))
-            node["$ref"] = DEFS + names[pointer]
+            node["$ref"] = _DEFS + names[pointer]
         return _plain(node)
 
     root, definitions = map_schema(schema, rewrite), {}
     while pending:
         name, target = pending.pop()
         definitions[name] = map_schema(target, rewrite)
-    return with_definitions(_one_object(root, definitions), definitions)
-
-
-def with_definitions(root: Json, definitions: dict[str, Json]) -> Json:
-    """The root, with those definitions that it leads to."""
-    used = reachable(root, definitions)
-    return {**root, "$defs": {name: definitions[name] for name in sorted(used)}} if used else root
+    return root, definitions
 
 
 def reachable(schema: Json, definitions: dict[str, Json]) -> set[str]:
@@ -104,7 +110,7 @@ def reachable(schema: Json, definitions: dict[str, Json]) -> set[str]:
     pending = [schema]
 
     def note(node: Json) -> Json:
-        if "$ref" in node and (name := node["$ref"].removeprefix(DEFS)) not in found:
+        if "$ref" in node and (name := node["$ref"].removeprefix(_DEFS)) not in found:
             found.add(name)
             pending.append(definitions[name])
         return node
@@ -197,28 +203,55 @@ def _one_object(root: Json, definitions: dict[str, Json]) -> Json:
             "properties": root.get("properties", {}),
         }
 
-    variants: dict[str, list[Json]] = {}
-    required: list[str] = []
-    for part, always in _parts(root, True, dict(definitions)):
-        required += part.get("required", []) if always else []
-        for name, inner in part.get("properties", {}).items():
-            variants.setdefault(name, [])
-            variants[name] += [] if inner in variants[name] else [inner]
-    top = {k: v for k, v in root.items() if k in ("title", "description", "anyOf", *unfit)}
+    parts = list(_parts(root, definitions))
+    names = dict.fromkeys(name for part, _ in parts for name in part.get("properties", ()))
+    required = [name for part, always in parts if always for name in part.get("required", ())]
+    top = described({k: v for k, v in root.items() if k in ("title", "description", *unfit)}, unfit)
+    for part, always in parts:
+        if always and "anyOf" in part:
+            top = described({**top, "anyOf": part["anyOf"]}, {"anyOf"})
     return {
-        **described(top, {"anyOf", *unfit}),
+        **top,
         "type": "object",
-        "properties": {n: v[0] if len(v) == 1 else {"anyOf": v} for n, v in variants.items()},
+        "properties": {name: _parameter(name, root, definitions) for name in names},
         "required": list(dict.fromkeys(required)),
     }
 
 
-def _parts(node: Json, always: bool, unseen: dict[str, Json]) -> Iterable[tuple[Json, bool]]:
-    """The schemas that describe the same object as `node`, and whether each always applies."""
-    yield node, always
-    if target := unseen.pop(node.get("$ref", "").removeprefix(DEFS), None):
-        yield from _parts(target, always, unseen)
-    for inner in node.get("allOf", ()):
-        yield from _parts(inner, always, unseen)
-    for inner in node.get("anyOf", ()):
-        yield from _parts(inner, False, unseen)
+def _parts(root: Json, definitions: dict[str, Json]) -> Iterator[tuple[Json, bool]]:
+    """The schemas that describe the same object as `root`, and whether each always applies."""
+    unseen = dict(definitions)
+
+    def walk(node: Json, always: bool) -> Iterator[tuple[Json, bool]]:
+        yield node, always
+        if target := unseen.pop(node.get("$ref", "").removeprefix(_DEFS), None):
+            yield from walk(target, always)
+        for inner in node.get("allOf", ()):
+            yield from walk(inner, always)
+        for inner in node.get("anyOf", ()):
+            yield from walk(inner, False)
+
+    return walk(root, True)
+
+
+def _parameter(name: str, root: Json, definitions: dict[str, Json]) -> Json:
+    """A schema that allows whatever this parameter may be, in any branch of `root`."""
+    known: dict[str, list[Json]] = {}
+
+    def forms(node: Json) -> list[Json]:
+        """The schemas of which its value fits one. `{}` is any value; with none, it is refused."""
+        own = node.get("properties", {}).get(name, node.get("additionalProperties", True))
+        rules = [[] if own is False else [_as_dict(own)], *map(forms, node.get("allOf", ()))]
+        if pointer := node.get("$ref"):
+            if pointer not in known:
+                known[pointer] = [{}]  # for a definition that leads back to itself
+                known[pointer] = forms(definitions[pointer.removeprefix(_DEFS)])
+            rules.append(known[pointer])
+        if "anyOf" in node:
+            either = [form for inner in node["anyOf"] for form in forms(inner)]
+            rules.append([form for i, form in enumerate(either) if form not in either[:i]])
+        # Every rule holds, so any one of them may stand for all. The most telling is taken.
+        return min(rules, key=lambda rule: ({} in rule, rule == [{}], not rule))
+
+    found = sorted(forms(root), key=lambda form: not form) or [{}]
+    return found[0] if len(found) == 1 else {"anyOf": found}
