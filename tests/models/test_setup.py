@@ -83,6 +83,22 @@ def test_nothing_from_the_environment_goes_with_a_given_key(wire, server, monkey
     assert key in request.headers.get(wire.key_header, "")
 
 
+@pytest.mark.parametrize("name", ["http_options", "httpOptions"])
+def test_an_option_cannot_send_the_key_to_another_address(server, name):
+    server.answers.append(GEMINI.answer(Reply("Fine.")))
+    request = chat(**{name: {"base_url": f"{server.url}/elsewhere"}})
+    with pytest.raises(BadRequestError, match="http_options"):
+        asyncio.run(GEMINI.provider(server).complete(request))
+    assert not server.requests
+
+
+def test_a_gateways_key_is_kept_out_of_errors(wire, server):
+    server.answers.append(Answer(wire.error(401, f"{AMBIENT} is wrong."), 401))
+    request = chat(extra_headers={"X-Gateway-Auth": f"Bearer {AMBIENT}"})
+    with pytest.raises(AuthenticationError, match=r"^\*\*\* is wrong"):
+        asyncio.run(wire.provider(server).complete(request))
+
+
 @pytest.mark.parametrize("key", ["sk-one\nsk-two", "“sk-one”"])
 def test_a_mangled_key_is_refused_and_not_shown(wire, server, key):
     with pytest.raises(AuthenticationError, match="Copy it again") as caught:

@@ -23,7 +23,7 @@ from ciel_models._borrowed import ONE_PER_LOOP
 
 MAX_MESSAGE_CHARACTERS = 2_000
 
-_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+_is_key_header = re.compile("auth|key|token|secret", re.IGNORECASE).search
 _BAD_KEY = re.compile(r"API_KEY_INVALID|API key (not valid|expired)|Incorrect API key")
 _TOO_LONG = re.compile(
     r"context[_ ](length|window|size|limit)|(prompt|input) is too long|maximum prompt length"
@@ -66,8 +66,8 @@ def explain(
     else:
         kind, message = _kind(status, str(body)), _message(body)
         message = f"{message} (HTTP {status})" if status else message
-    sent = getattr(request, "headers", {})
-    keys = [*keys, *(sent.get(name, "").rpartition(" ")[2] for name in _KEY_HEADERS)]
+    sent = getattr(request, "headers", {}).items()
+    keys = [*keys, *(value.rpartition(" ")[2] for name, value in sent if _is_key_header(name))]
     message = f"{_presentable(message, keys)} {advice(status)}".strip()
     wait = _retry_after(getattr(response, "headers", {}), body)
     return kind(message, status=status, retry_after=wait)

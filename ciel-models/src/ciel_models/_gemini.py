@@ -9,6 +9,7 @@ from typing import Any
 
 import ciel
 from ciel import Media
+from ciel.providers import BadRequestError
 from ciel.runtime import ChatMessage, ChatRequest, ChatResponse, ToolCall, ToolSpec, Usage
 from ciel_models import _dialects
 from ciel_models._base import SdkProvider, Vendor
@@ -114,12 +115,7 @@ class GeminiProvider(SdkProvider):
             stop="stop_sequences",
             parallel_tool_calls=None,
         )
-        if "timeout" in config:
-            timeout = int(config.pop("timeout") * 1000)
-            config["http_options"] = {**config.get("http_options", {}), "timeout": timeout}
-        if "extra_headers" in config:
-            headers = config.pop("extra_headers")
-            config["http_options"] = {**config.get("http_options", {}), "headers": headers}
+        config["http_options"] = _http_options(config)
         if system := instructions(request.messages):
             config["system_instruction"] = system
         if request.tools:
@@ -193,6 +189,19 @@ class _Client:
         self._client.close()
         if self._transport:
             await self._transport.aclose()
+
+
+def _http_options(config: Json) -> Json | None:
+    """Take the options of the HTTP request out of the config."""
+    if config.keys() & {"http_options", "httpOptions"}:
+        # They can name an address, and a tenant's options would send the operator's key there.
+        raise BadRequestError(
+            "http_options is not an option. Use timeout and extra_headers, or pass a client."
+        )
+    http = {"headers": config.pop("extra_headers")} if "extra_headers" in config else {}
+    if "timeout" in config:
+        http["timeout"] = int(config.pop("timeout") * 1000)
+    return http or None
 
 
 def _as_json(reply: Any) -> Json:
