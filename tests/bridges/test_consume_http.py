@@ -88,6 +88,8 @@ def test_a_reply_that_breaks_off_is_not_asked_for_again():
         async def send_or_break(message):
             if calls == [(1, 2)] and message["type"] == "http.response.body":
                 raise ConnectionResetError
+            if calls[-1:] == [(5, 6)] and message["type"] == "http.response.start":
+                message = {"type": message["type"], "status": 504}  # A proxy lost patience.
             await send(message)
 
         await app(scope, receive, send_or_break)
@@ -98,7 +100,9 @@ def test_a_reply_that_breaks_off_is_not_asked_for_again():
     ):
         assert toolbox.call("add", {"a": 1, "b": 2}).error_kind == "outcome_unknown"
         assert toolbox.call("add", {"a": 3, "b": 4}).text == "7"
-    assert calls == [(1, 2), (3, 4)]
+        late = toolbox.call("add", {"a": 5, "b": 6})
+        assert (late.error_kind, "HTTP 504" in late.error) == ("outcome_unknown", True)
+    assert calls == [(1, 2), (3, 4), (5, 6)]
 
 
 def test_the_older_sse_transport():

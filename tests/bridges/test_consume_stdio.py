@@ -30,7 +30,7 @@ def journal():
 
 
 def test_it_starts_on_first_use_and_closes_with_the_toolbox(caplog):
-    with unruly(prefix="u_", exclude=["flood", "halve"]) as toolbox:
+    with unruly(prefix="u_", exclude=["flood", "u_halve", "carsh"]) as toolbox:
         assert journal() == []
         names = [spec.name for spec in toolbox.specs()]
         assert names == ["u_about", "u_reply", "u_big", "u_crash", "u_hang", "u_refuse", "u_spawn"]
@@ -39,6 +39,7 @@ def test_it_starts_on_first_use_and_closes_with_the_toolbox(caplog):
     assert not is_running(pid)
     wait_for(lambda: not is_running(child))
     assert "'odd' of the MCP server 'unruly' has an unusable schema" in caplog.text
+    assert "no tool 'carsh' to exclude. Did you mean 'crash'?" in caplog.text
 
 
 def test_each_tenant_has_its_own_process_and_none_has_the_secrets_of_the_host(monkeypatch):
@@ -47,7 +48,7 @@ def test_each_tenant_has_its_own_process_and_none_has_the_secrets_of_the_host(mo
         "command": sys.executable,
         "args": [*UNRULY, "{tenant_id}"],
         "cwd": "work/{tenant_id}",
-        "env": {"LOG_LEVEL": "info", "PORT": 8080, "SERVICE_TOKEN": "common-token"},
+        "env": {"LOG_LEVEL": "info", "PORT": 8080, "SERVICE_TOKEN": "common-{tenant_id}"},
     }
     acme = {"args": ["--region=eu", "--password", "hunter22"], "env": {"API_KEY": "acme-key"}}
     config = {

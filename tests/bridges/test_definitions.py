@@ -96,6 +96,10 @@ def test_a_wrong_table_names_its_line(table, problem, tmp_path):
         ({"args": ["-y", "@scope/server-files@2026.8.31", "/srv/data/2026/quarterly"]}, set()),
         ({"args": ["mcp-server-fetch==2026.4.7", "awslabs.s3-tables-mcp-server"]}, set()),
         ({"url": "https://example.com/mcp?apiKey=abcd&v=2"}, {"abcd"}),
+        ({"env": {"HEADERS": '{"Authorization": "Bearer abcd", "V": "2026"}'}}, {"Bearer abcd"}),
+        ({"env": {"DB": "Server=db;User Id=app;Password=ab cd;Encrypt=true"}}, {"ab cd"}),
+        ({"env": {"DB": "host=db password=abcd dbname=shop"}}, {"abcd"}),
+        ({"args": ["https://x7Kq2mVw9LpTz4RbN8cY@git.test/shop"]}, {"x7Kq2mVw9LpTz4RbN8cY"}),
     ],
 )
 def test_what_counts_as_a_secret(table, secrets):

@@ -128,6 +128,8 @@ def settings_model(definition: Definition) -> type[Additions]:
         @classmethod
         def _gather(cls, named: list[Any], info: pydantic.ValidationInfo) -> list[Any]:
             found = [*likely_secrets(dict(definition)), *likely_secrets(info.data)]
-            return [*named, *map(pydantic.SecretStr, found)]
+            segment = tenant_segment((info.context or {}).get("tenant_id"))
+            as_sent = (text.replace(TENANT, segment) for text in found if text != TENANT)
+            return [*named, *map(pydantic.SecretStr, as_sent)]
 
     return ServerSettings

@@ -12,6 +12,7 @@ from ciel_bridges._consume.channel import MAX_REPLY_BYTES, TOO_LARGE
 from ciel_bridges._consume.definition import Definition
 
 _CONNECT_SECONDS = 30
+_LOST_BY_A_PROXY = (502, 504, 520, 524)
 _ADVICE = {
     401: " Check the token in its headers.",
     403: " Check the token in its headers.",
@@ -62,6 +63,8 @@ class Remote:
             status = response.status_code
             trouble = f"It answered HTTP {status}.{_ADVICE.get(status, '')}"
             self._trouble = trouble if response.is_error else ""
+            if status in _LOST_BY_A_PROXY:  # The SDK would report a refusal, yet it may have run.
+                raise httpx2.ReadError("A proxy got no reply from it.")
         if not response.headers.get("content-type", "").startswith("text/event-stream"):
             assert isinstance(response.stream, httpx2.AsyncByteStream)
             response.stream = _Limited(response.stream)

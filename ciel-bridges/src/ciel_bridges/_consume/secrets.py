@@ -13,6 +13,10 @@ _SECRET_NAME = re.compile(
     r"(?i)(key|token|secret|pass(word|wd|phrase)?|pwd|auth(orization)?|credentials?|cookie|dsn)"
     r"(?![a-z])"
 )
+# Inside one value: in JSON, in a connection string with semicolons, or in one with spaces.
+_INNER_SECRET = re.compile(
+    rf'{_SECRET_NAME.pattern}(?:"\s*:\s*"(?P<json>[^"]+)|=(?P<pair>[^;=&]+(?=;)|[^\s;&]+))'
+)
 _KEY_CHARACTERS = re.compile(r"(?![/~.])[\w+/=.~-]{20,}")
 _PLAIN_WORDS = {"true", "false", "none", "null", "auto", "basic", "bearer", "oauth"}
 
@@ -36,11 +40,14 @@ def _secrets_of(name: str, value: str) -> Iterator[str]:
         return
     if _SECRET_NAME.search(name) or _looks_like_a_key(value):
         yield value
-    if url := re.match(r"[\w+]+://(?:[^/:@]*:([^/]*)@)?[^/?]*([^?]*)\??(.*)", value):
-        password, path, query = url.groups("")
+    for found in _INNER_SECRET.finditer(value):
+        if (inner := found["json"] or found["pair"]).lower() not in _PLAIN_WORDS:
+            yield inner
+    if url := re.match(r"[\w+]+://(?:([^/:@]*)(?::([^/]*))?@)?[^/?]*([^?]*)\??(.*)", value):
+        user, password, path, query = url.groups("")
         if password:
             yield from (password, unquote(password))
-        yield from filter(_looks_like_a_key, path.split("/"))
+        yield from filter(_looks_like_a_key, [user, *path.split("/")])
         for key, _, item in (pair.partition("=") for pair in query.split("&")):
             if _SECRET_NAME.search(key) or _looks_like_a_key(item):
                 yield unquote(item)

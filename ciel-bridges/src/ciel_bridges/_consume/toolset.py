@@ -66,7 +66,7 @@ def toolset_of(name: str, definition: Definition, folder: Path) -> ciel.Toolset:
 
     async def discover(link: Annotated[Any, server]) -> list[Tool]:
         tools = []
-        for remote in _chosen(await link.list_tools(), definition):
+        for remote in _chosen(name, await link.list_tools(), definition):
             try:
                 tools.append(_tool(remote, definition, server))
             except ciel.DefinitionError:
@@ -81,13 +81,20 @@ def toolset_of(name: str, definition: Definition, folder: Path) -> ciel.Toolset:
     )
 
 
-def _chosen(offered: "list[types.Tool]", definition: Definition) -> "list[types.Tool]":
+def _chosen(server: str, offered: "list[types.Tool]", definition: Definition) -> "list[types.Tool]":
     by_name = {tool.name: tool for tool in offered}
     wanted = by_name if definition.tools is None else definition.tools
     for name in wanted:
         if name not in by_name:
             raise ciel.ToolError(f"It has no tool {name!r}. {suggestion(name, list(by_name))}")
-    return [by_name[name] for name in wanted if name not in definition.exclude]
+    excluded = {
+        n if n in by_name else n.removeprefix(definition.prefix) for n in definition.exclude
+    }
+    # No error, because the server may offer that tool to other tenants only.
+    for name in sorted(excluded - by_name.keys()):
+        hint = suggestion(name, list(by_name))
+        _log.warning("The MCP server %r has no tool %r to exclude. %s", server, name, hint)
+    return [by_name[name] for name in wanted if name not in excluded]
 
 
 def _tool(remote: "types.Tool", definition: Definition, server: ciel.Resource) -> Tool:
