@@ -163,18 +163,19 @@ class TestLeases:
         assert (await journal.claim(call, lease=600)).error_kind == "outcome_unknown"
 
     async def test_a_crashed_call_without_a_key_is_not_run_again(self, desk, journal):
-        def unkeyed(key):
+        def unkeyed(key, *, approved=False):
             call = keyed_call()
             return attrs.evolve(
-                call, keyed=False, context=attrs.evolve(call.context, idempotency_key=key)
+                call, keyed=approved, context=attrs.evolve(call.context, idempotency_key=key)
             )
 
         await journal.review(unkeyed("random"))
         desk.approve()
         key = (await journal.review(unkeyed("other"))).idempotency_key
-        assert await journal.claim(unkeyed(key), lease=0) is None
+        assert await journal.claim(unkeyed(key, approved=True), lease=0) is None
         assert (await journal.review(unkeyed("third"))).idempotency_key == key
-        assert (await journal.claim(unkeyed(key), lease=600)).error_kind == "outcome_unknown"
+        again = await journal.claim(unkeyed(key, approved=True), lease=600)
+        assert again.error_kind == "outcome_unknown"
         assert (await journal.review(unkeyed("fourth"))).verdict == "wait"
         assert desk.approve().repeats in key
 

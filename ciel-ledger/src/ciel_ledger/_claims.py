@@ -74,7 +74,7 @@ def claim(
     database: Database, call: ciel.Call, seconds: float, *, may_run: bool
 ) -> Claim | ToolResult:
     lease = timedelta(seconds=min(seconds, _LONGEST_LEASE))
-    if not _identity.has_lasting_key(call):
+    if not call.keyed:  # A random key cannot come again.
         with database.write() as tx:
             return Claim(_audit.begin(tx, call, lease, None), None)
 

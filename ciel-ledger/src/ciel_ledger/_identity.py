@@ -27,11 +27,6 @@ def has_key_of_approval(call: ciel.Call) -> bool:
     return call.context.idempotency_key.startswith(_APPROVAL_KEY)
 
 
-def has_lasting_key(call: ciel.Call) -> bool:
-    """Whether the call's key can come again. A random one cannot."""
-    return call.keyed or has_key_of_approval(call)
-
-
 def is_same_step(call: ciel.Call, row: sa.Row[Any] | None) -> bool:
     """In a run, a key names one call of the model's, whatever has become of its arguments."""
     return row is not None and call.run_id is not None and row.run_id == call.run_id
