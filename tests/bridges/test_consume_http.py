@@ -114,13 +114,15 @@ def test_the_older_sse_transport():
 
 @pytest.mark.slow
 def test_a_reply_over_the_limit_is_refused():
-    @ciel.tool(read_only=True)
-    def dump(size: int) -> ciel.Media:
-        return ciel.Media(bytes(size), "image/png")
+    server = MCPServer("big", log_level="ERROR")
+
+    @server.tool(structured_output=False)
+    async def dump(size: int) -> str:
+        return "x" * size
 
     with (
-        hosted(mcp_app(ciel.Toolbox(tools=[dump]))) as url,
-        ciel.Toolbox(toolsets=[mcp_toolset("big", url=url)]) as toolbox,
+        hosted(server.streamable_http_app()) as url,
+        ciel.Toolbox(toolsets=[mcp_toolset("big", url=f"{url}/mcp")]) as toolbox,
     ):
-        assert "over 64 MiB" in toolbox.call("dump", {"size": 51_000_000}).error
-        assert len(toolbox.call("dump", {"size": 2_000_000}).media[0].data) == 2_000_000
+        assert "over 64 MiB" in toolbox.call("dump", {"size": 68_000_000}).error
+        assert len(toolbox.call("dump", {"size": 2_000_000}).output) == 2_000_000
