@@ -72,7 +72,7 @@ class Passage:
             except asyncio.CancelledError:
                 await despite_cancellation(self.cancel())
                 raise
-            self.result = result
+            self.result, self._execution = result, None  # No cycle is left for the collector.
             if span:
                 tracing.record_result(span, self._seen(), result)
         if self.on_result:
