@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import getpass
 import queue
+import select
 import sys
 import time
 from collections.abc import Callable, Coroutine
@@ -27,6 +28,7 @@ from ciel_cli._response import show_result
 T = TypeVar("T")
 
 _WIND_DOWN_SECONDS = 5
+_WAKE_SECONDS = 0.2  # A Ctrl-C that lands just before a wait begins does not interrupt it.
 _LOGGED_PROGRESS_SECONDS = 1
 _ERASE_LINE = "\r\x1b[K"
 _END = object()
@@ -62,7 +64,7 @@ class Live:
         with contextlib.redirect_stdout(sys.stderr):  # What a tool prints is not the answer.
             task = run_sync(self._start(work))
             try:
-                while (event := self._queue.get()) is not _END:
+                while (event := self._next()) is not _END:
                     self._show(event)
             except BaseException:
                 run_sync(_cancel(task))
@@ -71,6 +73,11 @@ class Live:
                 self._queue = queue.SimpleQueue()
                 self._end_line()
         return task.result()
+
+    def _next(self) -> object:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._queue.get(timeout=_WAKE_SECONDS)
 
     async def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task, own_queue = asyncio.create_task(work), self._queue
@@ -145,12 +152,18 @@ def _ask(call: ciel.Call) -> ciel.Decision:
         note(f"  {one_line(name)} = {as_json(value)}")
     _forget_typed_ahead()
     note("Run it? [y/N] ", nl=False)
-    answer = sys.stdin.buffer.readline()
+    answer = _typed_line()
     if not answer.endswith(b"\n"):
         note("")
     if answer.strip().lower() in (b"y", b"yes"):
         return ciel.Decision.approve(by=_user())
     return ciel.Decision.deny("the user declined it", by=_user())
+
+
+def _typed_line() -> bytes:
+    while sys.platform != "win32" and not select.select([sys.stdin], [], [], _WAKE_SECONDS)[0]:
+        pass
+    return sys.stdin.buffer.readline()
 
 
 def _forget_typed_ahead() -> None:

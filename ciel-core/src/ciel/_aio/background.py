@@ -15,6 +15,7 @@ from ciel._aio.tasks import keep
 T = TypeVar("T")
 
 _WIND_DOWN_SECONDS = 5
+_WAKE_SECONDS = 0.2  # A Ctrl-C that lands just before a wait begins does not interrupt it.
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -32,7 +33,8 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     errand = _Errand(work)
     try:
         loop.call_soon_threadsafe(errand.start)
-        errand.done.acquire()
+        while not errand.done.acquire(timeout=_WAKE_SECONDS):
+            pass
     except BaseException as interrupt:
         loop.call_soon_threadsafe(errand.cancel)
         if errand.done.acquire(timeout=_WIND_DOWN_SECONDS) and hasattr(errand.error, "run"):
