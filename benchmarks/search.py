@@ -8,7 +8,6 @@ FOLDER holds the Berkeley Function Calling Leaderboard v4 (the Gorilla project, 
 import asyncio
 import itertools
 import json
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -42,14 +41,12 @@ def toolbox_of(functions):
 
 
 async def seconds_per_search(toolbox, questions):
+    """Each question is asked once, since the index remembers the words that it has scored."""
     await toolbox.asearch("build the index")
-    times = []
-    for _ in range(3):
-        started = time.perf_counter()
-        for text, _right in questions:
-            await toolbox.asearch(text)
-        times.append((time.perf_counter() - started) / len(questions))
-    return statistics.median(times)
+    started = time.perf_counter()
+    for text, _right in questions:
+        await toolbox.asearch(text)
+    return (time.perf_counter() - started) / len(questions)
 
 
 async def main():

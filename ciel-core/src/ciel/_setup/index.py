@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import heapq
 import re
 import sqlite3
 import threading
 import unicodedata
 import weakref
+from array import array
 from collections.abc import Sequence
 
 from ciel._aio.cache import Cache
@@ -30,6 +32,7 @@ class Index:
         self._names = [spec.name for spec in specs]
         self._lock = threading.Lock()
         self._counts: Cache[str, int] = Cache(20_000)
+        self._scores: Cache[str, tuple[array[int], array[float]]] = Cache(4000)
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
         weakref.finalize(self, self._db.close)
         with self._db:
@@ -54,11 +57,20 @@ class Index:
             return [self._names[row] for row in rows or self._best(terms, limit)]
 
     def _best(self, terms: list[str], limit: int) -> list[int]:
-        if not terms:
-            return []
-        select = "select rowid from tools(?) order by bm25(tools), rowid limit ?"
-        match = " OR ".join(terms[:MAX_QUERY_WORDS])
-        return [row for (row,) in self._db.execute(select, (match, min(limit, len(self._names))))]
+        """A tool's BM25 is a sum over the words, so SQLite need score each word only once."""
+        totals: dict[int, float] = {}
+        for term in terms[:MAX_QUERY_WORDS]:
+            for row, score in zip(*self._matches(term), strict=True):
+                totals[row] = totals.get(row, 0.0) + score
+        return heapq.nsmallest(limit, sorted(totals), key=totals.__getitem__)
+
+    def _matches(self, term: str) -> tuple[array[int], array[float]]:
+        """The rows that have a term, and their scores for it. The lowest is best."""
+        if known := self._scores.get(term):
+            return known
+        found = self._db.execute("select rowid, bm25(tools) from tools(?)", (term,))
+        rows, scores = zip(*found, strict=True)
+        return self._scores.put(term, (array("i", rows), array("d", scores)))
 
     def _count(self, term: str) -> int:
         if (count := self._counts.get(term)) is None:
