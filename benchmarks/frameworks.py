@@ -1,9 +1,10 @@
 """Ciel beside other frameworks, on a scripted model. Run it with `make bench`.
 
-    frameworks.py [--chart FILE.svg] [NAME ...]
+    frameworks.py [--rounds N] [--chart FILE.svg] [NAME ...]
 
 Each framework has a process of its own. A figure is the median of seven batches, and every
-batch checks that the tool ran as often as it should.
+batch checks that the tool ran as often as it should. On a noisy machine, take several rounds:
+the frameworks then take turns, and a figure is the median of the rounds.
 """
 
 import argparse
@@ -103,16 +104,21 @@ def draw(figures, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--chart")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         print(json.dumps(asyncio.run(measure(*options.names))))
         return
-    figures = {}
-    for name in options.names:
+    rounds = {name: [] for name in options.names}
+    for name in options.names * options.rounds:
         output = subprocess.check_output([sys.executable, __file__, "--child", name])
-        figures[name] = json.loads(output.splitlines()[-1])
+        rounds[name].append(json.loads(output.splitlines()[-1]))
+    figures = {
+        name: {row: statistics.median(each[row] for each in taken) for row in taken[0]}
+        for name, taken in rounds.items()
+    }
     print("| work | " + " | ".join(name.replace("_", "-") for name in figures) + " |")
     print("|---|" + "--:|" * len(figures))
     for row in dict.fromkeys(row for measured in figures.values() for row in measured):
