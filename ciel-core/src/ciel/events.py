@@ -2,11 +2,26 @@
 
 from ciel._agent.events import (
     CallFinished,
+    CallPending,
     CallProgress,
     CallStarted,
     Event,
+    ModelReplied,
+    ReasoningDelta,
     RunFinished,
+    RunStarted,
     TextDelta,
 )
 
-__all__ = ["CallFinished", "CallProgress", "CallStarted", "Event", "RunFinished", "TextDelta"]
+__all__ = [
+    "CallFinished",
+    "CallPending",
+    "CallProgress",
+    "CallStarted",
+    "Event",
+    "ModelReplied",
+    "ReasoningDelta",
+    "RunFinished",
+    "RunStarted",
+    "TextDelta",
+]

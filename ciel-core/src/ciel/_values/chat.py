@@ -1,6 +1,7 @@
 """The messages of a conversation, in no vendor's format."""
 
 from collections.abc import Iterable, Mapping, Set
+from decimal import Decimal
 from typing import Any, Literal, Self, get_args
 
 import attrs
@@ -12,6 +13,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 _ROLES = get_args(Role)
 
 CALLS_PER_REPLY = 128
+PICODOLLARS = 10**12  # In one dollar.
 
 
 @public("ciel.runtime")
@@ -129,23 +131,58 @@ class ChatMessage:
 @public("ciel.runtime")
 @attrs.frozen(kw_only=True)
 class Usage:
-    """Tokens spent. `cached_tokens` are the part of `input_tokens` that was read from a cache."""
+    """Tokens spent, and what they cost. Equality compares the first three counts.
+
+    Attributes:
+        cached_tokens: The part of `input_tokens` that was read from a cache.
+        cache_write_tokens: The part of `input_tokens` that was written to a cache.
+        reasoning_tokens: The part of `output_tokens` that was reasoning.
+        picodollars: The cost as a whole number of 10^-12 US dollars. The agent fills it in.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = attrs.field(default=0, eq=False)
+    reasoning_tokens: int = attrs.field(default=0, eq=False)
+    picodollars: int | None = attrs.field(default=None, eq=False)
 
     @property
     def total_tokens(self) -> int:
         """Input and output together."""
         return self.input_tokens + self.output_tokens
 
+    @property
+    def cost(self) -> Decimal | None:
+        """The cost in US dollars, or None if any of these tokens has no price."""
+        if self.picodollars is None:
+            return None
+        whole, fraction = divmod(self.picodollars, PICODOLLARS)
+        return Decimal(f"{whole}.{fraction:012}".rstrip("0"))
+
     def __add__(self, other: "Usage") -> "Usage":
+        costs = [u.picodollars for u in (self, other) if u.total_tokens or u.picodollars]
         return Usage(
             input_tokens=self.input_tokens + other.input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
             cached_tokens=self.cached_tokens + other.cached_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+            picodollars=sum(filter(None, costs)) if costs and None not in costs else None,
         )
 
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form. `cost` is a decimal number as text, or None."""
+        counts = {name: getattr(self, name) for name in _COUNTS}
+        return counts | {"cost": None if self.cost is None else f"{self.cost:f}"}
 
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """The reverse of `to_dict`."""
+        cost = stored.get("cost")
+        picodollars = None if cost is None else int(Decimal(cost) * PICODOLLARS)
+        return cls(**{name: stored.get(name, 0) for name in _COUNTS}, picodollars=picodollars)
+
+
+_COUNTS = [name for name in attrs.fields_dict(Usage) if name.endswith("_tokens")]
 NO_USAGE = Usage()

@@ -49,6 +49,10 @@ class ChatRequest:
     Instructions come first, as a `system` message, and tool names are legal for every vendor.
     `model=None` means the provider's default. `options` are generation options, such as
     `temperature` and `max_tokens`. `search` is set if `tools` are only some of the caller's.
+
+    `output` is set if the final answer must be a JSON object that fits its `parameters`. A
+    provider gets it only if its `supports_output` agrees, and otherwise gets one more tool. With
+    `stream_reasoning`, `stream` may also yield `ciel.events.ReasoningDelta`.
     """
 
     messages: tuple[ChatMessage, ...]
@@ -56,6 +60,8 @@ class ChatRequest:
     model: str | None = None
     options: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
     search: ToolSearch | None = attrs.field(default=None, kw_only=True)
+    output: ToolSpec | None = attrs.field(default=None, kw_only=True)
+    stream_reasoning: bool = attrs.field(default=False, kw_only=True)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with other `messages`, `tools`, `model` or `options`, for middleware."""
@@ -98,18 +104,24 @@ class ChatProvider(abc.ABC):
 
     Attributes:
         vendor: The value of `gen_ai.provider.name` in spans, such as `"openai"`.
+        model: The model that it asks if a request names none. A budget needs it for the price.
         is_serial: Its model answers one request at a time. The agent then sends it one request
             of each tenant, so that tenants take turns.
     """
 
     vendor: str | None = None
+    model: str | None = None
     is_serial: bool = False
 
     @abc.abstractmethod
     async def complete(self, request: ChatRequest) -> ChatResponse:
         """Ask the model and return its whole reply."""
 
-    async def stream(self, request: ChatRequest) -> AsyncIterator[str | ChatResponse]:
+    def supports_output(self, request: ChatRequest) -> bool:
+        """Tell whether the vendor can hold the answer to `request.output`, beside its tools."""
+        return False
+
+    async def stream(self, request: ChatRequest) -> AsyncIterator[Any]:
         """Yield the reply's text in pieces as it comes, and last of all the whole reply."""
         yield await self.complete(request)
 

@@ -1,13 +1,17 @@
 """What a run gives back."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 import attrs
+import pydantic_core
+from typing_extensions import TypeVar
 
 from ciel._values.chat import ChatMessage, Usage
 from ciel._values.markers import public
 from ciel._values.result import ToolResult
+
+Output = TypeVar("Output", default=Any, covariant=True)
 
 Status = Literal["done", "waiting", "max_turns", "truncated", "refused", "interrupted"]
 
@@ -15,31 +19,54 @@ Status = Literal["done", "waiting", "max_turns", "truncated", "refused", "interr
 @public("ciel.runtime")
 @attrs.frozen
 class PendingCall:
-    """A call that waits for approval. `id` is the approval's, and `arguments` are masked."""
+    """A call that waits. `id` is its id in the ledger's inbox, and `arguments` are masked.
+
+    Attributes:
+        kind: What it waits for: an `approval`, a `sign_in` or its `result`.
+        tool_call_id: The model's call that waits. For a nested call, that is the outermost one.
+        data: What the tool passed to `Deferred`.
+    """
 
     id: str
     tool: str
     arguments: Mapping[str, Any]
+    kind: Literal["approval", "sign_in", "result"] = attrs.field(default="approval", kw_only=True)
+    tool_call_id: str = attrs.field(default="", kw_only=True, eq=False)
+    data: Any = attrs.field(default=None, kw_only=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form."""
+        return attrs.asdict(self)
 
 
 def pending_calls(result: ToolResult) -> list[PendingCall]:
-    """Return the approvals that a result waits for: its own, or those of its nested calls."""
-    if result.error_kind != "approval_pending":
+    """Return what a result waits for: the call itself, or its nested calls."""
+    if result.error_kind not in ("approval_pending", "result_pending"):
         return []
-    if nested := result.metadata.get("pending"):
-        return [PendingCall(**call) for call in nested]
-    id = result.metadata.get("approval_id", result.id)
-    return [PendingCall(id, result.name, result.metadata.get("arguments", {}))]
+    metadata = result.metadata
+    if nested := metadata.get("pending"):
+        return [PendingCall(**call | {"tool_call_id": result.id}) for call in nested]
+    is_deferred = result.error_kind != "approval_pending"
+    call = PendingCall(
+        metadata.get("result_id" if is_deferred else "approval_id", result.id),
+        result.name,
+        metadata.get("arguments", {}),
+        kind="result" if is_deferred else "approval",
+        tool_call_id=result.id,
+        data=result.data,
+    )
+    return [call]
 
 
 @public("ciel")
 @attrs.frozen(kw_only=True, slots=False)
-class AgentResponse:
+class AgentResponse(Generic[Output]):
     """The outcome of a run.
 
-    `tool_results` are those of all its turns, in call order. `messages` can be passed back as
-    `history`. `faults` maps each toolset that was out of reach to the reason. The status
-    `interrupted` belongs to the `run` of an exception.
+    `tool_results` are those of all its turns, in call order, and `usage` covers the whole run,
+    across resumes. `messages` can be passed back as `history`. `faults` maps each toolset that was
+    out of reach to the reason. `output` is the validated answer if the run has an `output=` and
+    is `done`, and otherwise None. The status `interrupted` belongs to the `run` of an exception.
     """
 
     text: str
@@ -50,3 +77,18 @@ class AgentResponse:
     run_id: str
     pending: list[PendingCall]
     faults: Mapping[str, str] = attrs.field(factory=dict)
+    output: Output = attrs.field(default=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form."""
+        return {
+            "text": self.text,
+            "status": self.status,
+            "tool_results": [result.to_dict() for result in self.tool_results],
+            "messages": [message.to_dict() for message in self.messages],
+            "usage": self.usage.to_dict(),
+            "run_id": self.run_id,
+            "pending": [call.to_dict() for call in self.pending],
+            "faults": dict(self.faults),
+            "output": pydantic_core.to_jsonable_python(self.output, fallback=str),
+        }
