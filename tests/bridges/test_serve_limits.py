@@ -240,7 +240,7 @@ async def test_a_client_that_does_not_read_is_dropped(monkeypatch):
 
 
 async def test_a_token_whose_verifier_hangs_holds_few_threads(monkeypatch):
-    monkeypatch.setattr("ciel_bridges._serve.authentication.VERIFIER_SECONDS", 1)
+    monkeypatch.setattr("ciel_bridges._serve.tokens.VERIFIER_SECONDS", 1)
     release, stuck = threading.Event(), []
 
     def verify(token):

@@ -2,14 +2,10 @@
 
 import contextlib
 import json
-import signal
-import socket
 import sys
-import threading
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-import uvicorn
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -20,13 +16,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import ciel
 from ciel.runtime import ResourcePool
-from ciel_bridges._serve.authentication import Authenticator, is_loopback
-from ciel_bridges._serve.limits import InFlight, TimedClient, too_many
+from ciel_bridges._serve.authentication import Authenticator
+from ciel_bridges._serve.in_flight import InFlight
+from ciel_bridges._serve.limits import TimedClient, too_many
+from ciel_bridges._serve.network import is_loopback, serve_asgi
 from ciel_bridges._serve.server import MAX_MESSAGE_BYTES, Request, server_for
 from ciel_bridges._serve.settings import ServeSettings
 
 SESSION_IDLE_SECONDS = 30 * 60
-_SHUTDOWN_SECONDS = 5
 _CALLER = "ciel.caller"
 
 
@@ -73,39 +70,12 @@ def serve_http(
             )
         toolbox.all_tools(tenant_id=tenant_id)  # A wrong tenant stops the start.
     app = _App(toolbox, authenticator, name, max_body_bytes)
-    settings = uvicorn.Config(
+    serve_asgi(
         Router([Route("/mcp", app)], lifespan=app.lifespan),
-        log_level="warning",
-        ws="none",
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        host=host,
+        port=port,
+        on_listening=lambda url: print(f"Serving MCP at {url}/mcp", file=sys.stderr),
     )
-    server = uvicorn.Server(settings)
-    with _listen(host, port) as listener, _handling_sigterm(server):
-        address = f"[{host}]" if ":" in host else host
-        print(f"Serving MCP at http://{address}:{listener.getsockname()[1]}/mcp", file=sys.stderr)
-        server.run([listener])
-
-
-@contextlib.contextmanager
-def _handling_sigterm(server: uvicorn.Server) -> Iterator[None]:
-    """Catch the SIGTERM that uvicorn raises again after it stops, so that resources can close."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            earlier = signal.signal(signal.SIGTERM, server.handle_exit)
-            stack.callback(signal.signal, signal.SIGTERM, earlier)
-        yield
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, OverflowError) as error:
-        problem = f"Cannot listen on {host!r}, port {port}: {error}. Choose another address."
-        raise ciel.ConfigError(problem) from None
-    # Connections inherit this. Without it, each reply waits 40 ms for an acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 class _App:

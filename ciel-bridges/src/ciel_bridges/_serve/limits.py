@@ -1,10 +1,8 @@
 """The bounds and deadlines that keep one tenant from using up the HTTP server."""
 
 import asyncio
-import collections
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from mcp import types
 from starlette.responses import JSONResponse, Response
@@ -13,29 +11,6 @@ from starlette.types import Message, Receive, Send
 BODY_SECONDS = 60
 SEND_SECONDS = 60
 STREAM_SECONDS = 15 * 60
-
-
-class InFlight:
-    """Counts what each tenant has in flight."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self._counts = collections.Counter[str | None]()
-        self._lock = threading.Lock()
-
-    @contextlib.contextmanager
-    def entering(self, tenant_id: str | None) -> Iterator[bool]:
-        """Count one more until the block ends, and tell whether that is within the limit."""
-        with self._lock:
-            self._counts[tenant_id] += 1
-            has_room = self._counts[tenant_id] <= self.limit
-        try:
-            yield has_room
-        finally:
-            with self._lock:
-                self._counts[tenant_id] -= 1
-                if not self._counts[tenant_id]:
-                    del self._counts[tenant_id]
 
 
 def too_many(problem: str) -> Response:

@@ -14,7 +14,7 @@ from mcp.server import Server, ServerRequestContext
 
 import ciel
 from ciel_bridges._serve import messages
-from ciel_bridges._serve.limits import InFlight
+from ciel_bridges._serve.in_flight import InFlight
 
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
 _MOST_UNSENT_REPORTS = 100

@@ -1,24 +1,16 @@
 """The keys of `[mcp]` that are for the HTTP server."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
 
 from ciel.runtime import Config, read_table
-
-
-def _checked_origin(origin: str) -> str:
-    origin = origin.strip().removesuffix("/")
-    if not re.fullmatch(r"[A-Za-z][\w+.-]*://(\[[\w:]+\]|[\w.-]+)(:(\d+|\*))?", origin, re.ASCII):
-        raise ValueError('an origin is a scheme and a host, such as "https://app.example.com".')
-    # A browser leaves the default port out.
-    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+from ciel_bridges._serve.network import read_origin
 
 
 class ServeSettings(pydantic.BaseModel):
-    allowed_origins: list[Annotated[str, pydantic.AfterValidator(_checked_origin)]] = []
+    allowed_origins: list[Annotated[str, pydantic.AfterValidator(read_origin)]] = []
     sessions_per_tenant: pydantic.PositiveInt = 1000
     requests_per_tenant: pydantic.PositiveInt = 512
 
