@@ -15,16 +15,20 @@ hook `ciel_commands`. It is imported only when that command is invoked.
 A `ciel.CielError` that a command raises is shown without a traceback, and sets the exit code.
 """
 
+from ciel_cli._agent_import import import_agent
 from ciel_cli._output import print_json, print_table, print_text
 from ciel_cli._response import exit_code, print_response
 from ciel_cli._setup import Setup, pass_setup
+from ciel_cli._streaming import print_stream
 
 __all__ = [
     "Setup",
     "exit_code",
+    "import_agent",
     "pass_setup",
     "print_json",
     "print_response",
+    "print_stream",
     "print_table",
     "print_text",
 ]

@@ -1,0 +1,1 @@
+"""What every route needs of HTTP: callers, guards, limits, input and output."""

@@ -1,0 +1,1 @@
+"""Starting, resuming and following runs, apart from any request."""

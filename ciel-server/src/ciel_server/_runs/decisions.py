@@ -1,0 +1,80 @@
+"""Deciding an approval or a deferred result on behalf of a caller."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+import ciel
+from ciel.runtime import Tool
+from ciel_ledger import Approval, Ledger
+from ciel_server._access import Approvers
+from ciel_server._refusals import Refusal, not_found
+from ciel_server._runs.changes import Changes
+from ciel_server._runs.resumer import Resumer
+
+
+@attrs.frozen
+class Decision:
+    """What a person has answered. `reason` is that of a denial, or the error of a result."""
+
+    action: Literal["approve", "deny", "complete"]
+    arguments: Mapping[str, Any] | None = None
+    reason: str | None = None
+    output: Any = None
+
+
+@attrs.frozen
+class Decisions:
+    _toolbox: ciel.Toolbox
+    _ledger: Ledger
+    _approvers: Approvers
+    _changes: Changes
+    _resumer: Resumer
+
+    async def find(self, caller: ciel.Caller, id: str) -> Approval:
+        approval = await self._ledger.aapproval(id, tenant_id=caller.tenant_id)
+        if not self._approvers.may_see(caller, approval):
+            raise not_found("approval")
+        return approval
+
+    async def tool_of(self, approval: Approval) -> Tool | None:
+        """Return the tool whatever the approver's own roles are, since the requester calls it."""
+        tools = await self._toolbox.aall_tools(tenant_id=approval.tenant_id)
+        return next((tool for tool in tools if tool.name == approval.tool), None)
+
+    async def check(self, caller: ciel.Caller, approval: Approval, decision: Decision) -> None:
+        if not self._approvers.may_decide(caller, approval):
+            raise Refusal(403, "You may not decide this. It waits for somebody who may.")
+        if decision.action == "approve" and approval.kind != "approval":
+            raise Refusal(409, "This call waits for a result, not for approval. Complete it.")
+        if decision.action == "complete" and approval.kind != "result":
+            raise Refusal(409, "This call waits for approval, not for a result.")
+        if decision.arguments and approval.status == "pending":
+            await self._check_edit(approval, decision.arguments)
+
+    async def decide(self, caller: ciel.Caller, approval: Approval, decision: Decision) -> Approval:
+        """Store the decision, and resume the runs that wait for it."""
+        await self.check(caller, approval, decision)
+        whose: dict[str, Any] = {"tenant_id": caller.tenant_id, "by": caller.user or "(no user)"}
+        if decision.action == "approve":
+            arguments = decision.arguments or None
+            decided = await self._ledger.aapprove(approval.id, arguments=arguments, **whose)
+        elif decision.action == "deny":
+            decided = await self._ledger.adeny(approval.id, reason=decision.reason, **whose)
+        else:
+            decided = await self._ledger.acomplete(
+                approval.id, output=decision.output, error=decision.reason, **whose
+            )
+        await self._resumer.after_decision(decided)
+        self._changes.approval_changed(decided)
+        return decided
+
+    async def _check_edit(self, approval: Approval, arguments: Mapping[str, Any]) -> None:
+        """Refuse a bad edit now, because a decision cannot be taken back."""
+        if (tool := await self.tool_of(approval)) is None:
+            raise Refusal(409, "The tool is out of reach, so an edit cannot be checked just now.")
+        try:
+            tool.validate({**approval.arguments, **arguments})
+        except ValueError as error:
+            raise Refusal(422, str(error)) from None

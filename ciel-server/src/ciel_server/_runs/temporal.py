@@ -1,0 +1,35 @@
+"""Handing runs to Temporal's workers. This module is imported only if they are used."""
+
+from __future__ import annotations
+
+import asyncio
+
+import ciel
+import ciel_temporal
+from ciel_ledger import Run
+from ciel_server._refusals import Refusal, log
+
+_FAILED = Refusal(502, "The run failed on its worker. Try it again.", code="run_failed")
+_CANCELLED = Refusal(409, "The run was stopped.", code="cancelled")
+_LOOK_SECONDS = 2
+
+
+class TemporalRuns:
+    def __init__(self, agent: ciel.Agent, client: ciel_temporal.Client | None) -> None:
+        if not isinstance(client, ciel_temporal.Client | None):
+            raise TypeError(f"temporal= is a ciel_temporal.Client, not {type(client).__name__}.")
+        self.client = client or ciel_temporal.Client(agent)
+
+    async def failure_of(self, run: Run) -> Refusal | None:
+        """Return why the workers have given an unfinished run up, if they have."""
+        try:
+            async with asyncio.timeout(_LOOK_SECONDS):
+                await self.client.aresult(run.run_id, tenant_id=run.tenant_id, timeout=0)
+        except ciel_temporal.RunCancelled:
+            return _CANCELLED
+        except ciel_temporal.RunFailed as error:
+            log.info("%s", error)
+            return _FAILED
+        except (TimeoutError, ciel.CielError):  # It goes on, or nobody can tell just now.
+            pass
+        return None
