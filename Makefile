@@ -1,12 +1,16 @@
 # Every target sets up what it needs. Only Python 3.11+ and make must be there.
 PYTHON ?= python3
 MODEL ?= local
+PORT ?= 8000
 UV := .tools/bin/uv
 
-.PHONY: demo test bench clean
+.PHONY: demo console test bench clean
 
 demo: .tools/demo/.ready
 	@MODEL='$(MODEL)' .tools/demo/bin/python examples/quickstart.py
+
+console: .tools/console/.ready
+	@MODEL='$(MODEL)' PORT='$(PORT)' exec .tools/console/bin/python examples/console.py
 
 # tox refuses to recreate the folder that it left for a Python that is not installed.
 test: .tools/.ready
@@ -25,9 +29,10 @@ clean:
 	.tools/bin/python -m pip install --quiet 'uv>=0.13,<1' 'tox>=4.60,<5' 'tox-uv>=1.35,<2'
 	@touch $@
 
-.tools/demo/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml)
+.tools/console/.ready: MORE := -e ciel-bridges -e ciel-cli -e ciel-ledger -e ciel-server
+.tools/demo/.ready .tools/console/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml)
 	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
-	$(UV) pip install --quiet --python $(@D) -e ciel-core -e 'ciel-models[openai,anthropic,gemini,local]'
+	$(UV) pip install --quiet --python $(@D) -e ciel-core -e 'ciel-models[openai,anthropic,gemini,local]' $(MORE)
 	@touch $@
 
 .tools/bench/.ready: .tools/.ready pyproject.toml
