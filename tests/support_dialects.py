@@ -104,6 +104,9 @@ def check(schema, arguments):
     original = copy.deepcopy(schema)
     general, gemini = _dialects.general(schema), _dialects.gemini(schema)
     openai, anthropic = _dialects.openai_strict(schema), _dialects.anthropic_strict(schema)
+    assert _dialects.openai_output(schema) in (None, openai)
+    assert _dialects.anthropic_output(schema) in (None, anthropic)
+    assert _dialects.gemini_output(schema) in (None, gemini)
     assert schema == original
 
     for dialect in filter(None, (general, gemini, openai, anthropic)):

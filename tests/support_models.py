@@ -10,6 +10,7 @@ import attrs
 from PIL import Image
 
 from ciel import Media
+from ciel.events import ReasoningDelta
 from ciel.runtime import ChatMessage, ChatRequest, ToolSpec
 
 KEY = "sk-test-0123456789abcdef"
@@ -122,6 +123,12 @@ async def ask(provider, request, streamed=False):
     *pieces, reply = [piece async for piece in provider.stream(request)]
     assert "".join(pieces) == reply.choice.message.content
     return reply
+
+
+async def reasoning_of(provider, request):
+    """All the reasoning that a stream yields when it is asked to."""
+    pieces = provider.stream(attrs.evolve(request, stream_reasoning=True))
+    return "".join([piece.text async for piece in pieces if isinstance(piece, ReasoningDelta)])
 
 
 def saved(message):

@@ -12,19 +12,25 @@ import re
 import attrs
 
 import ciel_models
-from support_models import KEY, Answer, event_stream
+from support_models import KEY, Answer, Received, event_stream
 
 SIGNATURE = base64.urlsafe_b64encode(b"\xfb\xff signed reasoning").decode()
+CACHE, THOUGHT = {"cached_tokens": 60, "cache_write_tokens": 30}, {"reasoning_tokens": 15}
 
 
 @attrs.frozen
 class Reply:
-    """`calls` are (id, name, arguments). Each reply takes 100 tokens, 60 cached, and gives 20."""
+    """`calls` are (id, name, arguments).
+
+    Each reply takes 100 tokens, of which 60 are read from the cache and 30 written to it, except on
+    Gemini. It gives 20, of which 15 are reasoning. Only a stream shows a `thought`.
+    """
 
     text: str = ""
     calls: tuple = ()
     ending: str | None = None
     signed: bool = False
+    thought: str = ""
 
 
 def halves(text):
@@ -53,6 +59,23 @@ class Wire:
     def provider(self, server, **options):
         given = {"base_url": server.url + self.suffix, "api_key": KEY, "default_model": "m-1"}
         return self.provider_class(**given | options)
+
+    def provider_at(self, host, server, model):
+        """A provider whose client is set up for `host`. Its transport answers from `server`'s
+        script in this process, so nothing is sent anywhere."""
+        import httpx2
+        import openai
+
+        def respond(sent):
+            server.requests.append(Received(sent.url.path, {}, json.loads(sent.content), 0))
+            answer = server.answers.pop(0)
+            answer = answer(server.requests[-1]) if callable(answer) else answer
+            form = "text" if isinstance(answer.body, str) else "json"
+            return httpx2.Response(answer.status, **{form: answer.body})
+
+        http = httpx2.AsyncClient(transport=httpx2.MockTransport(respond), trust_env=False)
+        client = openai.AsyncOpenAI(base_url=f"https://{host}/v1", api_key=KEY, http_client=http)
+        return self.provider_class(client=client, default_model=model)
 
     def answer(self, reply):
         def respond(request):
@@ -101,13 +124,18 @@ class Chat(Wire):
         return {
             "model": "m-1-dated",
             "choices": [{"index": 0, "message": message, "finish_reason": reason}],
-            "usage": {**usage, "prompt_tokens_details": {"cached_tokens": 60}},
+            "usage": {
+                **usage,
+                "prompt_tokens_details": CACHE,
+                "completion_tokens_details": THOUGHT,
+            },
         }
 
     def events(self, reply):
         whole = self.whole(reply)
         (choice,) = whole["choices"]
         deltas = [{"reasoning_content": half} for half in halves(SIGNATURE) if reply.signed]
+        deltas += [{"reasoning": half} for half in halves(reply.thought) if half]
         deltas += [{"content": half} for half in halves(reply.text)]
         for index, call in enumerate(choice["message"]["tool_calls"]):
             first, rest = halves(call["function"]["arguments"])
@@ -119,6 +147,13 @@ class Chat(Wire):
 
     def schemas(self, body):
         return {t["function"]["name"]: t["function"]["parameters"] for t in body.get("tools", ())}
+
+    def output_schema(self, body):
+        form = body.get("response_format")
+        return form and form[form["type"]]["schema"]
+
+    def max_tokens(self, body):
+        return body["max_tokens"]
 
     def read(self, body):
         unanswered = 0
@@ -170,12 +205,14 @@ class Responses(Wire):
             "incomplete_details": reason and {"reason": reason},
             "error": None,
             "output": output,
-            "usage": {**usage, "input_tokens_details": {"cached_tokens": 60}},
+            "usage": {**usage, "input_tokens_details": CACHE, "output_tokens_details": THOUGHT},
         }
 
     def events(self, reply):
         whole = self.whole(reply)
+        summary = {"type": "response.reasoning_summary_text.delta"}
         return [
+            *({**summary, "delta": half} for half in halves(reply.thought) if half),
             *({"type": "response.output_text.delta", "delta": half} for half in halves(reply.text)),
             *({"type": "response.output_item.done", "item": item} for item in whole["output"]),
             {"type": f"response.{whole['status']}", "response": whole},
@@ -186,6 +223,12 @@ class Responses(Wire):
 
     def schemas(self, body):
         return {tool["name"]: tool["parameters"] for tool in body.get("tools", ())}
+
+    def output_schema(self, body):
+        return body.get("text", {}).get("format", {}).get("schema")
+
+    def max_tokens(self, body):
+        return body["max_output_tokens"]
 
     def read(self, body):
         assert body["store"] is False
@@ -220,11 +263,13 @@ class Messages(Wire):
         return anthropic.AsyncAnthropic(base_url=url, api_key=KEY, max_retries=0)
 
     def whole(self, reply):
-        content = [{"type": "thinking", "thinking": "Hm.", "signature": SIGNATURE}] * reply.signed
+        thinking = {"type": "thinking", "thinking": reply.thought or "Hm.", "signature": SIGNATURE}
+        content = [thinking] * bool(reply.signed or reply.thought)
         content += [{"type": "text", "text": reply.text}] * bool(reply.text)
         content += [{"type": "tool_use", "id": i, "name": n, "input": a} for i, n, a in reply.calls]
         reason = {"length": "max_tokens", "refusal": "refusal", None: "end_turn"}[reply.ending]
         usage = {"cache_read_input_tokens": 60, "cache_creation_input_tokens": 30}
+        usage["output_tokens_details"] = {"thinking_tokens": 15}
         return {
             "model": "m-1-dated",
             "content": content,
@@ -258,6 +303,11 @@ class Messages(Wire):
 
     def schemas(self, body):
         return {tool["name"]: tool["input_schema"] for tool in body.get("tools", ())}
+
+    def output_schema(self, body):
+        return body.get("output_config", {}).get("format", {}).get("schema")
+
+    max_tokens = Chat.max_tokens
 
     def read(self, body):
         assert body["max_tokens"] > 0
@@ -317,7 +367,8 @@ class Gemini(Wire):
     def events(self, reply):
         whole = self.whole(reply)
         (candidate,) = whole["candidates"]
-        parts = candidate.pop("content")["parts"]
+        parts = [{"text": half, "thought": True} for half in halves(reply.thought) if half]
+        parts += candidate.pop("content")["parts"]
         return [*({"candidates": [{"content": {"parts": [part]}}]} for part in parts), whole]
 
     def error(self, status, message):
@@ -328,6 +379,14 @@ class Gemini(Wire):
             f for tool in camel(body).get("tools", ()) for f in tool["functionDeclarations"]
         ]
         return {function["name"]: function["parametersJsonSchema"] for function in functions}
+
+    def output_schema(self, body):
+        config = body.get("generationConfig", {})
+        assert ("responseJsonSchema" in config) == ("responseMimeType" in config)
+        return config.get("responseJsonSchema")
+
+    def max_tokens(self, body):
+        return body["generationConfig"]["maxOutputTokens"]
 
     def read(self, body):
         body = camel(body)

@@ -75,6 +75,22 @@ async def fresh(server):
         await provider.aclose()
 
 
+@pytest.fixture
+def refuse(server):
+    """Have the server refuse each request for which `reason(body)` gives a message."""
+
+    def script(wire, reason, status=400, reply=Reply("Fine.")):  # noqa: B008
+        def answer(request):
+            if message := reason(request.body):
+                return Answer(wire.error(status, message), status)
+            return wire.answer(reply)(request)
+
+        server.requests.clear()
+        server.answers[:] = [answer] * 50
+
+    return script
+
+
 @pytest.fixture(params=WIRES, ids=lambda wire: wire.prefix)
 def wire(request):
     return request.param

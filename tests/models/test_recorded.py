@@ -10,7 +10,7 @@ import ciel
 from ciel.providers import BadRequestError, RateLimitError, UnavailableError
 from ciel.runtime import ChatMessage, ToolCall, ToolSpec, Usage
 from support import shared_data
-from support_models import Answer, arguments, ask, chat, result, saved
+from support_models import Answer, arguments, ask, chat, reasoning_of, result, saved
 from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, Reply, camel
 
 pytestmark = pytest.mark.anyio
@@ -303,6 +303,7 @@ async def test_mistral_thinking(replay, server):
         {"type": "thinking", "thinking": [{"type": "text", "text": thought}]},
         {"type": "text", "text": text},
     ]
+    assert await reasoning_of(replay("mistral-thinking")[0], chat()) == thought
 
 
 async def test_openai_responses_reasoning_streamed(replay, server):

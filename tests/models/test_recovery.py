@@ -6,7 +6,7 @@ import json
 import pytest
 
 import ciel
-from ciel.providers import BadRequestError, ProviderError
+from ciel.providers import ProviderError
 from ciel.runtime import ChatMessage, ToolCall
 from support_models import KEY, Answer, ask, chat, event_stream, image, result, saved
 from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, SIGNATURE, Reply
@@ -20,22 +20,6 @@ CALL = ToolCall("call_a", "weather", {})
 @pytest.fixture(scope="module")
 def anyio_backend():
     return "asyncio"
-
-
-@pytest.fixture
-def refuse(server):
-    """Have the server refuse each request for which `reason(body)` gives a message."""
-
-    def script(wire, reason, status=400, reply=Reply("Fine.")):  # noqa: B008
-        def answer(request):
-            if message := reason(request.body):
-                return Answer(wire.error(status, message), status)
-            return wire.answer(reply)(request)
-
-        server.requests.clear()
-        server.answers[:] = [answer] * 50
-
-    return script
 
 
 def media_of(wire, body):
@@ -265,12 +249,12 @@ async def test_thinking_is_off_only_amid_calls_that_began_without_it(refuse, fre
     [
         ({"temperature": 9}, "temperature: must be at most 1"),
         ({"cache_control": {"type": "ephemeral"}}, "cache_control: Extra inputs"),
-        ({"max_tokens": 99_000}, "max_tokens: 99000 > 4096, which is the maximum"),
+        ({"max_tokens": 99_000}, "max_tokens. exceed context limit"),
     ],
 )
 async def test_the_hosts_own_options_are_never_dropped(refuse, fresh, server, options, message):
     refuse(MESSAGES, lambda _: message)
-    with pytest.raises(BadRequestError, match=message):
+    with pytest.raises(ProviderError, match=message):
         await ask(fresh(MESSAGES), chat(*with_images(GOOD), **options))
     assert len(server.requests) == 1
 

@@ -147,3 +147,32 @@ async def test_the_older_half_of_too_many_images_leaves_at_once(sent, side, most
 async def test_media_that_would_overfill_a_request_make_room_for_the_newest(sent):
     files = [Media(b"%PDF-" + bytes([n]) * 12_000_000, "application/pdf") for n in range(2)]
     assert media_in(await sent(MESSAGES, *map(showing, files))) == files[1:]
+
+
+async def test_a_stored_conversation_is_valid_everywhere(wire, exchange):
+    first, repeated = (ToolCall(id, "weather", {"city": "Lima"}) for id in ("call_a", "call_b"))
+    ours = {"from_ciel": True, "of_a_later_release": {"part": 7}}
+    history = [
+        ChatMessage("user", "A summary.", extra=ours),
+        "Weather?",
+        ChatMessage("assistant", "", [first], extra=ours),
+        result(first, "It waits.", extra={"pending": ["p1"], "error_kind": "approval_pending"}),
+        "Are you there?",
+        ChatMessage("assistant", "Yes."),
+        ChatMessage("user", "It was approved.", extra=ours),
+        ChatMessage("assistant", "", [repeated], extra={"repeats_calls": {"call_b": "call_a"}}),
+        result(repeated, "21 °C"),
+    ]
+    body, _ = await exchange(wire, chat(*history))
+    assert wire.transcript(body) == [
+        ("user", "A summary."),
+        ("user", "Weather?"),
+        ("call", "call_a", "weather", {"city": "Lima"}),
+        ("result", "call_a", "It waits."),
+        ("user", "Are you there?"),
+        ("assistant", "Yes."),
+        ("user", "It was approved."),
+        ("call", "call_b", "weather", {"city": "Lima"}),
+        ("result", "call_b", "21 °C"),
+    ]
+    assert not any(key in str(body) for key in (*ours, "pending", "error_kind", "repeats_calls"))

@@ -1,14 +1,14 @@
 """What is particular to one vendor, or to one kind of compatible server."""
 
 import json
+from types import SimpleNamespace
 
-import httpx2
 import pytest
 
 from ciel import Media
 from ciel.providers import BadRequestError, ContextTooLongError, RateLimitError, UnavailableError
 from ciel.runtime import ChatMessage, ToolCall, ToolSpec
-from support_models import KEY, WEATHER, Answer, arguments, chat, event_stream, image, result
+from support_models import WEATHER, Answer, arguments, chat, event_stream, image, result
 from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, SIGNATURE, Reply, camel, chunks, piece
 
 pytestmark = pytest.mark.anyio
@@ -142,18 +142,9 @@ async def test_streamed_reasoning_and_signatures_go_back_whole(exchange):
 
 async def sent_to(host, request, reply=Reply("Fine.")):  # noqa: B008
     """The body that a client set up for `host` hands to its transport, and the reply's message."""
-    import openai
-
-    bodies = []
-
-    def answer(request):
-        bodies.append(json.loads(request.content))
-        return httpx2.Response(200, json=CHAT.whole(reply))
-
-    async with httpx2.AsyncClient(transport=httpx2.MockTransport(answer), trust_env=False) as http:
-        client = openai.AsyncOpenAI(base_url=f"https://{host}/v1", api_key=KEY, http_client=http)
-        got = await CHAT.provider_class(client=client, default_model="m").complete(request)
-    return bodies[0], got.choice.message
+    script = SimpleNamespace(answers=[CHAT.answer(reply)], requests=[])
+    got = await CHAT.provider_at(host, script, "m").complete(request)
+    return script.requests[0].body, got.choice.message
 
 
 async def test_each_compatible_vendor_gets_what_it_demands():

@@ -26,7 +26,7 @@ class Adjustments:
         parts_before: Those before this one are sent without any of the vendor's own parts.
         media: For the key of each refused item or kind, the server's reason.
         without: The features that the server has refused, such as `cache_control`.
-        max_tokens: The most that the server allows, if that is less than the default.
+        max_tokens: The most that the server allows, if that is less than was asked.
         loaded: The tools that are not deferred. They are chosen once for a conversation.
         prefix: A digest of the instructions and tools, once the server has shown that it binds
             thinking to them.

@@ -27,10 +27,11 @@ from ciel_models._messages import (
     response,
     with_legal_ids,
 )
-from ciel_models._options import vendor_options
+from ciel_models._options import option, vendor_options
 from ciel_models._repair import Repaired, Rules
 from ciel_models._rest import RestProvider
 
+LEAST_THINKING_TOKENS = 1_024
 DEFAULT_MAX_TOKENS = 32_000  # The API has no default of its own.
 MOST_UNSTREAMED_TOKENS = 21_333  # The SDK expects more to take over 10 minutes.
 
@@ -88,13 +89,20 @@ class AnthropicProvider(RestProvider):
             default_headers=self._withheld_headers("ANTHROPIC_CUSTOM_HEADERS"),
         )
 
+    def _takes_output(self, request: ChatRequest, schema: Json) -> bool:
+        model = request.model or ""
+        if "claude" not in model or _is_before_claude_4_5(model):
+            return False
+        has_own_format = option(request, "output_config", "format")
+        return not has_own_format and _dialects.anthropic_output(schema) is not None
+
     def _rules(self, request: ChatRequest, client: Any) -> Rules:
         model = request.model or ""
         is_older = bool(_is_before_claude_4_5(model) or _is_other_family(model))
         return Rules(
             api=_EXTRA_KEY,
             media=_CLOUD_MEDIA if self.vendor in ("aws.bedrock", "gcp.vertex_ai") else _MEDIA,
-            takes_prefill=is_older or bool(_is_claude_4_5(model)),
+            takes_prefill=is_older or bool(_is_claude_4_5(model) and not request.output),
             defers_tools=not is_older,
         )
 
@@ -103,6 +111,16 @@ class AnthropicProvider(RestProvider):
         body = vendor_options(request, choice=_tool_choice, stop="stop_sequences", seed=None)
         default = DEFAULT_MAX_TOKENS + count(body, "thinking", "budget_tokens")
         body.setdefault("max_tokens", min(default, adjustments.max_tokens or default))
+        if "thinking_budget" in adjustments.without:
+            _fit_thinking(body)
+        is_thinking = option(request, "thinking", "type") in ("enabled", "adaptive")
+        wants_summary = request.stream_reasoning and "summary" not in adjustments.without
+        if wants_summary and is_thinking and "thinking" in body:
+            body["thinking"] = {"display": "summarized", **body["thinking"]}
+        if request.output:
+            schema = _dialects.anthropic_output(request.output.parameters)
+            form = {"type": "json_schema", "schema": schema}
+            body["output_config"] = {**body.get("output_config", {}), "format": form}
         is_long = count(body, "max_tokens") > MOST_UNSTREAMED_TOKENS
         can_stream = "stream" not in adjustments.without and self._can_stream(client)
         body["stream"] = streamed or (is_long and can_stream)
@@ -163,11 +181,25 @@ class AnthropicProvider(RestProvider):
         )
 
 
+def _fit_thinking(body: Json) -> None:
+    """Leave half of `max_tokens` for the answer, if the budget for thinking would take it all."""
+    limit = count(body, "max_tokens")
+    if count(body, "thinking", "budget_tokens") >= limit:
+        thinking = body.pop("thinking", {})
+        if limit // 2 >= LEAST_THINKING_TOKENS:
+            body["thinking"] = {**thinking, "budget_tokens": limit // 2}
+
+
 def _usage(usage: Json) -> Usage:
     cached = count(usage, "cache_read_input_tokens")
-    fresh = count(usage, "input_tokens") + count(usage, "cache_creation_input_tokens")
-    output = count(usage, "output_tokens")
-    own = Usage(input_tokens=fresh + cached, output_tokens=output, cached_tokens=cached)
+    written = count(usage, "cache_creation_input_tokens")
+    own = Usage(
+        input_tokens=count(usage, "input_tokens") + cached + written,
+        output_tokens=count(usage, "output_tokens"),
+        cached_tokens=cached,
+        cache_write_tokens=written,
+        reasoning_tokens=count(usage, "output_tokens_details", "thinking_tokens"),
+    )
     # The figures at the top leave out what a compaction has cost.
     compactions = [step for step in usage.get("iterations") or () if step["type"] == "compaction"]
     return sum(map(_usage, compactions), own)

@@ -20,6 +20,9 @@ class EventAccumulator:
         self._latest: dict[int, _Block] = {}
         self._has_ended = False
 
+    def reasoning_in(self, event: Json) -> str:
+        return str((event.get("delta") or event.get("content_block") or {}).get("thinking") or "")
+
     def add(self, event: Json) -> str:
         match event["type"]:
             case "message_start":

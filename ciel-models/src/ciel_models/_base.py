@@ -21,14 +21,16 @@ from urllib.parse import urlsplit
 import attrs
 
 import ciel
+from ciel.events import ReasoningDelta
 from ciel.providers import AuthenticationError, ChatProvider, ProviderError, UnavailableError
 from ciel.runtime import ChatRequest, ChatResponse, ResourcePool, ThreadPool
-from ciel_models._adjustments import Adjustments
+from ciel_models._adjustments import NONE, Adjustments
 from ciel_models._borrowed import BorrowedClient
 from ciel_models._deadline import Deadline
 from ciel_models._failures import ReplyError, error_body, explain
-from ciel_models._hosts import vendor_of_client, vendor_of_host
-from ciel_models._messages import Json
+from ciel_models._hosts import host_of_client, vendor_of_client, vendor_of_host
+from ciel_models._messages import Json, Piece
+from ciel_models._output import with_output_as_tool
 from ciel_models._recovery import Recovery
 from ciel_models._repair import Repaired, Rules
 
@@ -56,6 +58,9 @@ class WholeReply:
 
 class StreamAccumulator(Protocol):
     """Gathers the events of one stream."""
+
+    def reasoning_in(self, event: Json) -> str:
+        """Return the text that an event adds to the model's reasoning, or to its summary."""
 
     def add(self, event: Json) -> str:
         """Take an event, and return the text that it adds to the answer."""
@@ -94,14 +99,17 @@ class SdkProvider(ChatProvider):
         if client is None:
             _require_sdk(self._package, type(self).__name__)
             base_url = base_url or os.environ.get(self._package.url_variable)
-        self.default_model = default_model
+        self.model = default_model
         self._base_url = _checked_url(base_url) if base_url else None
         self._api_key = api_key
         self._strict = strict
         self._build = client if callable(client) else None
         self._borrowed = None
+        # It is None for the vendor's own server, and empty until a function has built a client.
+        self._host = "" if self._build else None
         if self._base_url:
-            self.vendor = vendor_of_host(urlsplit(self._base_url).hostname or "") or self.vendor
+            self._host = urlsplit(self._base_url).hostname or ""
+            self.vendor = vendor_of_host(self._host) or self.vendor
         if client is not None and not callable(client):
             self._borrowed = BorrowedClient(self._adopted(client))
         self._pool = ResourcePool()
@@ -110,13 +118,29 @@ class SdkProvider(ChatProvider):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(default_model={self.default_model!r})"
 
+    @property
+    def default_model(self) -> str | None:
+        """The model for requests that name none. It is the same as `model`."""
+        return self.model
+
+    @default_model.setter
+    def default_model(self, name: str | None) -> None:
+        self.model = name
+
+    def supports_output(self, request: ChatRequest) -> bool:
+        """Tell whether the vendor can hold the answer to `request.output`, beside its tools."""
+        model = request.model or self.model or ""
+        if request.output is None or "output" in self._learned.get(model, NONE).without:
+            return False
+        return self._takes_output(attrs.evolve(request, model=model), request.output.parameters)
+
     async def complete(self, request: ChatRequest) -> ChatResponse:
         """Ask the model and return its whole reply."""
         *_, reply = [piece async for piece in self._exchange(request, streamed=False)]
         assert isinstance(reply, ChatResponse)
         return reply
 
-    async def stream(self, request: ChatRequest) -> AsyncIterator[str | ChatResponse]:
+    async def stream(self, request: ChatRequest) -> AsyncIterator[Piece]:
         """Yield the reply's text in pieces as it comes, and last of all the whole reply."""
         async with contextlib.aclosing(self._exchange(request, streamed=True)) as pieces:
             async for piece in pieces:
@@ -126,11 +150,13 @@ class SdkProvider(ChatProvider):
         """Close the clients that this provider built."""
         await self._pool.aclose()
 
-    async def _exchange(
-        self, request: ChatRequest, *, streamed: bool
-    ) -> AsyncGenerator[str | ChatResponse]:
+    async def _exchange(self, request: ChatRequest, *, streamed: bool) -> AsyncGenerator[Piece]:
         request = self._with_model(request)
+        if request.stream_reasoning and not streamed:
+            request = attrs.evolve(request, stream_reasoning=False)
         async with self._client() as client:
+            if not self.supports_output(request):  # Middleware may have changed the model.
+                request = with_output_as_tool(request)
             deadline = Deadline(request.options.get("timeout"))
             encode = functools.partial(self._encode, client=client, streamed=streamed)
             with self._translating_errors(client):
@@ -154,13 +180,14 @@ class SdkProvider(ChatProvider):
 
     async def _attempt(
         self, client: Any, recovery: Recovery, deadline: Deadline
-    ) -> AsyncGenerator[str | ChatResponse]:
+    ) -> AsyncGenerator[Piece]:
         body = dict(recovery.body)
         if not body.pop("stream", False):
             reply = await deadline.wait_for(self._send(client, body))
             yield self._read(reply, recovery.sent, client)
             return
         accumulator, end = self._accumulator(), object()
+        shows_reasoning = recovery.sent.request.stream_reasoning
         async with contextlib.aclosing(self._send_streamed(client, body)) as events:
             while (event := await deadline.wait_for(anext(events, end))) is not end:
                 if isinstance(event, WholeReply):
@@ -170,7 +197,10 @@ class SdkProvider(ChatProvider):
                     yield response
                     return
                 with _expecting_format():
+                    reasoning = shows_reasoning and accumulator.reasoning_in(cast(Json, event))
                     text = accumulator.add(cast(Json, event))
+                if reasoning:
+                    yield ReasoningDelta(reasoning)
                 if text:
                     yield text
         with _expecting_format():
@@ -191,6 +221,10 @@ class SdkProvider(ChatProvider):
     @abc.abstractmethod
     def _checked_client(self, client: Any) -> Any:
         """A user's client in the form that this provider calls, or a `ConfigError`."""
+
+    @abc.abstractmethod
+    def _takes_output(self, request: ChatRequest, schema: Json) -> bool:
+        """Tell whether the request's model can be held to this schema, and still call tools."""
 
     @abc.abstractmethod
     def _rules(self, request: ChatRequest, client: Any) -> Rules: ...
@@ -273,6 +307,7 @@ class SdkProvider(ChatProvider):
     def _adopted(self, client: Any) -> Any:
         checked = self._checked_client(client)
         self.vendor = vendor_of_client(client) or self.vendor
+        self._host = host_of_client(client)
         return checked
 
     @contextlib.contextmanager

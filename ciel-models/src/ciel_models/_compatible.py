@@ -36,10 +36,10 @@ from ciel_models._messages import (
     response,
     with_legal_ids,
 )
-from ciel_models._options import vendor_options
+from ciel_models._options import option, vendor_options
 from ciel_models._repair import Repaired, Rules
 from ciel_models._repeats import joined_arguments
-from ciel_models._rest import OPENAI_MEDIA, OpenAISdkProvider
+from ciel_models._rest import OPENAI_MEDIA, OpenAISdkProvider, output_format
 
 T = TypeVar("T")
 
@@ -73,15 +73,26 @@ class OpenAICompatibleProvider(OpenAISdkProvider):
             return "On most servers, base_url ends in /v1."
         return super()._advice(status)
 
+    def _takes_output(self, request: ChatRequest, schema: Json) -> bool:
+        # DeepSeek refuses a schema, and Anthropic's Chat Completions ignore it.
+        if self.vendor in ("deepseek", "anthropic") or option(request, "response_format"):
+            return False
+        return super()._takes_output(request, schema)
+
     def _rules(self, request: ChatRequest, client: Any) -> Rules:
         host = client.base_url.host
         refuses_prefill = _is_mistral(request, host) or host.endswith(_GOOGLE)
-        return Rules(api=_extra_key(host), media=_MEDIA, takes_prefill=not refuses_prefill)
+        return Rules(
+            api=_extra_key(host),
+            media=_MEDIA,
+            takes_prefill=not refuses_prefill,
+            hides_output=not self._is_openai,
+        )
 
     def _encode(self, sent: Repaired, *, client: Any, streamed: bool) -> Json:
         request, refused, host = sent.request, sent.adjustments.without, client.base_url.host
         # OpenAI's reasoning models refuse the old name, and many other servers ignore the new.
-        is_openai = host.endswith((".openai.com", ".azure.com")) or "max_tokens" in refused
+        is_openai = self._is_openai or "max_tokens" in refused
         limit = "max_completion_tokens" if is_openai else "max_tokens"
         seed = "random_seed" if host.endswith(_MISTRAL) else "seed"
         body = vendor_options(request, choice=_tool_choice, max_tokens=limit, seed=seed)
@@ -89,6 +100,9 @@ class OpenAICompatibleProvider(OpenAISdkProvider):
         # Mistral reports usage unasked.
         if streamed and not host.endswith(_MISTRAL) and "stream_options" not in refused:
             body.setdefault("stream_options", {"include_usage": True})
+        if request.output:
+            schema = output_format(request.output)
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
         if request.tools:
             tools = [_tool(spec, host, self._strict) for spec in request.tools]
             body["tools"] = [*tools, *body.get("tools", ())]
@@ -300,10 +314,17 @@ def _rejected_call(error: Exception, field: str) -> Json:
 
 def _usage(usage: Json | None) -> Usage:
     sent = count(usage, "prompt_tokens")
+    written = count(usage, "completion_tokens")
+    # Some servers count reasoning in the total alone.
+    unlisted = max(count(usage, "total_tokens") - sent - written, 0)
     return Usage(
         input_tokens=sent,
-        # Some servers count reasoning in the total alone.
-        output_tokens=max(count(usage, "completion_tokens"), count(usage, "total_tokens") - sent),
+        output_tokens=written + unlisted,
+        reasoning_tokens=count(usage, "completion_tokens_details", "reasoning_tokens")
+        or count(usage, "reasoning_tokens")
+        or unlisted,
+        cache_write_tokens=count(usage, "prompt_tokens_details", "cache_write_tokens")
+        or count(usage, "cache_creation_input_tokens"),
         cached_tokens=count(usage, "prompt_tokens_details", "cached_tokens")
         or count(usage, "prompt_cache_hit_tokens")
         or count(usage, "num_cached_tokens")

@@ -42,11 +42,21 @@ class ChunkAccumulator:
         self._calls = CallAccumulator()
         self._finish_reason: str | None = None
 
+    def reasoning_in(self, event: Json) -> str:
+        delta = _first_choice(event).get("delta") or {}
+        # A router repeats the same words in several of these fields, so the first one counts.
+        for name in ("reasoning_content", "reasoning"):
+            if delta.get(name) and isinstance(delta[name], str):
+                return str(delta[name])
+        blocks = delta.get("reasoning_details") or delta.get("thinking_blocks")
+        blocks = blocks or parts_of(delta.get("content"), "thinking")
+        return "".join(text_of(block.get(name)) for block in blocks for name in _GROWING_FIELDS)
+
     def add(self, event: Json) -> str:
         if event is DONE and self._text:
             self._finish_reason = self._finish_reason or "stop"  # Some servers give no reason.
         self._reply |= {name: event[name] for name in _REPLY_FIELDS if event.get(name)}
-        choice: Json = next((c for c in event.get("choices") or () if not c.get("index")), {})
+        choice = _first_choice(event)
         if not choice:
             return ""
         if choice.get("error"):
@@ -87,6 +97,10 @@ class ChunkAccumulator:
                 thoughts[-1]["text"] += thought["text"]
             else:
                 thoughts.append(thought)
+
+
+def _first_choice(event: Json) -> Json:
+    return next((c for c in event.get("choices") or () if not c.get("index")), {})
 
 
 def _joined(old: Any, new: Any) -> Any:

@@ -30,7 +30,8 @@ class Deferral:
 def first_loaded(request: ChatRequest, search: ToolSearch) -> tuple[str, ...]:
     """Choose the tools that a conversation shows from its start: those that no search found."""
     found = {name for message in request.messages for name in search.found_in(message)}
-    return tuple([spec.name for spec in request.tools if spec.name not in {search.name, *found}])
+    unfound = {spec.name for spec in search.tools} - found
+    return tuple([spec.name for spec in request.tools if spec.name in unfound])
 
 
 def deferral(request: ChatRequest, search: ToolSearch, loaded: tuple[str, ...]) -> Deferral:
@@ -38,6 +39,7 @@ def deferral(request: ChatRequest, search: ToolSearch, loaded: tuple[str, ...]) 
     deferred = {spec.name: spec for spec in search.tools}
     choice = request.options.get("tool_choice")
     forced = [ToolSpec(choice).wire_name] if isinstance(choice, str) and choice.strip() else []
-    shown = [spec for spec in request.tools if spec.name == search.name]
+    # The tool that searches and the one for a typed answer are not among the caller's.
+    shown = [spec for spec in request.tools if spec.name not in deferred]
     shown += [deferred.pop(name) for name in (*loaded, *forced) if name in deferred]
     return Deferral(tuple(shown), deferred, search)

@@ -24,6 +24,7 @@ _OPENAI_STRICT = {
     *(*_STRUCTURE, *_BOUNDS, "const", "format", "pattern"),
     *("exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
+_ANTHROPIC_OPTIONAL, _ANTHROPIC_UNIONS = 24, 16  # The most properties of each kind in a request.
 _STRICT_FORMATS = (
     "date-time",
     "time",
@@ -88,6 +89,54 @@ def anthropic_strict(schema: Json) -> Json | None:
     if _recursive(schema.get("$defs", {})):
         return None
     return _closed(schema, _ANTHROPIC_STRICT, all_required=False)
+
+
+def openai_output(schema: Json) -> Json | None:
+    """For an answer in OpenAI's strict mode. None if it cannot be said so."""
+    return None if _is_free_form(schema) else openai_strict(schema)
+
+
+@_dialect
+def anthropic_output(schema: Json) -> Json | None:
+    """For Anthropic's `output_config`. None if it cannot be said so, or is over its limits."""
+    exact = None if _is_free_form(schema) else anthropic_strict(schema)
+    optional = unions = 0
+    for node in _nodes(exact or {}):
+        for name, inner in node.get("properties", {}).items():
+            optional += name not in node["required"]
+            unions += "anyOf" in inner or len(types_of(inner)) > 1
+    return exact if optional <= _ANTHROPIC_OPTIONAL and unions <= _ANTHROPIC_UNIONS else None
+
+
+@_dialect
+def gemini_output(schema: Json) -> Json | None:
+    """For Gemini's response schema. None if its grammar would rule a right answer out."""
+    schema = gemini(schema)
+    if _recursive(schema.get("$defs", {})):  # It unrolls recursion only a few times.
+        return None
+    for node in _nodes(schema):
+        has_keys = node.get("properties") or isinstance(node.get("additionalProperties"), dict)
+        if not node.keys() & {"type", "anyOf", "$ref", "enum"}:
+            return None
+        if "object" in types_of(node) and not has_keys:
+            return None
+    return schema
+
+
+def _is_free_form(schema: Json) -> bool:
+    """Strict mode would allow only `{}` for an object that lists no properties."""
+    return not general(schema)["properties"]
+
+
+def _nodes(schema: Json) -> list[Json]:
+    found: list[Json] = []
+
+    def note(node: Json) -> Json:
+        found.append(node)
+        return node
+
+    map_schema(schema, note)
+    return found
 
 
 def _recursive(definitions: dict[str, Json]) -> list[str]:

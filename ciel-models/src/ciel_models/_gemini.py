@@ -26,7 +26,7 @@ from ciel_models._messages import (
     instructions,
     response,
 )
-from ciel_models._options import vendor_options
+from ciel_models._options import option, vendor_options
 from ciel_models._repair import Repaired, Rules
 
 # The SDK sends its timeout to Google as a deadline, and Google refuses a shorter one than this.
@@ -54,6 +54,10 @@ _MEDIA = MediaLimits(
 )
 # Gemini 3 demands signatures on calls, and is the first to take media inside a result.
 _is_before_gemini_3 = re.compile(r"gemini-[12]\b").search
+_is_gemini_text = re.compile(r"gemini-(?!.*(image|tts|audio|live))").search
+_thinks = re.compile(r"gemini-(2\.5|[3-9]|\w+(-lite)?-latest)").search
+_LEAST_THINKING_TOKENS = 512  # Some models refuse a smaller budget.
+_FORMAT_OPTIONS = ("response_mime_type", "response_schema", "response_json_schema")
 _SOURCE_FIELDS = {"grounding_metadata", "citation_metadata"}
 
 
@@ -64,6 +68,10 @@ class _ChunkAccumulator:
         self._reply: Json = {}
         self._candidate: Json = {}
         self._parts: list[Json] = []
+
+    def reasoning_in(self, event: Json) -> str:
+        parts = _candidate(event).get("content", {}).get("parts", [])
+        return "".join(part.get("text", "") for part in parts if part.get("thought"))
 
     def add(self, event: Json) -> str:
         candidate = _candidate(event)
@@ -132,6 +140,17 @@ class GeminiProvider(SdkProvider):
             )
         return _Client(client)
 
+    def _takes_output(self, request: ChatRequest, schema: Json) -> bool:
+        model = request.model or ""
+        if not _is_gemini_text(model) or any(option(request, name) for name in _FORMAT_OPTIONS):
+            return False
+        # Older models refuse a response schema beside tools, and all refuse it beside forced calls.
+        is_forced = option(request, "tool_choice") not in (None, "auto", "none")
+        has_tools = request.tools or option(request, "tools")
+        if has_tools and (is_forced or _is_before_gemini_3(model)):
+            return False
+        return _dialects.gemini_output(schema) is not None
+
     def _rules(self, request: ChatRequest, client: Any) -> Rules:
         return Rules(api=client.extra_key, media=_MEDIA, takes_prefill=False, takes_own_media=True)
 
@@ -145,6 +164,11 @@ class GeminiProvider(SdkProvider):
             parallel_tool_calls=None,
         )
         config["http_options"] = _http_options(config)
+        if thinking := _thinking_config(config, sent):
+            config["thinking_config"] = thinking
+        if request.output:
+            config["response_mime_type"] = "application/json"
+            config["response_json_schema"] = _dialects.gemini_output(request.output.parameters)
         if system := instructions(request.messages):
             config["system_instruction"] = system
         if request.tools:
@@ -196,6 +220,7 @@ class GeminiProvider(SdkProvider):
                 output_tokens=count(usage, "candidates_token_count")
                 + count(usage, "thoughts_token_count"),
                 cached_tokens=count(usage, "cached_content_token_count"),
+                reasoning_tokens=count(usage, "thoughts_token_count"),
             ),
             model=reply.get("model_version"),
             media=layout.media,
@@ -239,6 +264,22 @@ def _http_options(config: Json) -> Json | None:
         seconds = max(config.pop("timeout"), SHORTEST_DEADLINE_SECONDS)
         http["timeout"] = int(min(seconds, _LONGEST_DEADLINE_SECONDS) * 1000)
     return http or None
+
+
+def _thinking_config(config: Json, sent: Repaired) -> Json | None:
+    """Ask for thoughts if they are streamed, and keep thinking from using up the whole reply."""
+    given = config.get("thinking_config", {})
+    if "thinkingConfig" in config or not isinstance(given, dict):
+        return None  # The host's own spelling, or an object of the SDK, goes as it is.
+    thinking, limit = dict(given), count(config, "max_output_tokens")
+    if count(thinking, "thinking_budget") >= limit >= 2 * _LEAST_THINKING_TOKENS:
+        thinking["thinking_budget"] = limit // 2
+    model = sent.request.model or ""
+    is_thinking = _thinks(model) and _is_gemini_text(model) and given.get("thinking_budget") != 0
+    wants_summary = sent.request.stream_reasoning and "summary" not in sent.adjustments.without
+    if is_thinking and wants_summary and "includeThoughts" not in given:
+        thinking.setdefault("include_thoughts", True)
+    return thinking
 
 
 def _as_json(reply: Any) -> Json:

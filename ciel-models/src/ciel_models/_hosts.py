@@ -19,7 +19,12 @@ _BY_HOST = {
     r"perplexity\.ai": "perplexity",
     r"x\.ai": "x_ai",
     r"ml\.cloud\.ibm\.com": "ibm.watsonx.ai",
+    # OpenTelemetry has no names for these, so they have those under which their prices are found.
     r"openrouter\.ai": "openrouter",
+    r"cerebras\.ai": "cerebras",
+    r"fireworks\.ai": "fireworks",
+    r"moonshot\.(ai|cn)": "moonshotai",
+    r"together\.(ai|xyz)": "together",
 }
 _BY_CLIENT = {
     "Azure": "azure.ai.openai",
@@ -42,4 +47,8 @@ def vendor_of_client(client: object) -> str | None:
         return "gcp.vertex_ai"
     classes = " ".join(kind.__name__ for kind in type(client).__mro__)
     by_class = next((vendor for word, vendor in _BY_CLIENT.items() if word in classes), None)
-    return by_class or vendor_of_host(getattr(getattr(client, "base_url", None), "host", ""))
+    return by_class or vendor_of_host(host_of_client(client))
+
+
+def host_of_client(client: object) -> str:
+    return getattr(getattr(client, "base_url", None), "host", "")

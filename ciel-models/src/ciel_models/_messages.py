@@ -13,9 +13,11 @@ import attrs
 
 from ciel import Media
 from ciel.documents import media_type
+from ciel.events import ReasoningDelta
 from ciel.runtime import ChatChoice, ChatMessage, ChatResponse, ToolCall, Usage
 
 Json = dict[str, Any]
+Piece = str | ReasoningDelta | ChatResponse  # What a stream yields.
 
 EMPTY = "(empty)"  # for vendors that refuse a message without text
 UNSIGNED = "skip_thought_signature_validator"  # Google's signature for another model's call
@@ -25,6 +27,16 @@ PAUSED = "paused"  # the key of `extra` on a reply that the model has yet to con
 def instructions(messages: Iterable[ChatMessage]) -> str:
     """All the system messages as one text."""
     return "\n\n".join(m.content for m in messages if m.role == "system" and m.content.strip())
+
+
+def has_called_tools(messages: Sequence[ChatMessage]) -> bool:
+    """Tell whether a tool has answered since the user's prompt. Ciel's own notes are no prompt."""
+    for message in reversed(messages):
+        if message.role == "tool":
+            return True
+        if message.role == "user" and not message.extra.get("from_ciel"):
+            break
+    return False
 
 
 def with_legal_ids(

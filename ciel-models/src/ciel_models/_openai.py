@@ -23,14 +23,15 @@ from ciel_models._messages import (
     response,
     with_legal_ids,
 )
-from ciel_models._options import vendor_options
+from ciel_models._options import option, vendor_options
 from ciel_models._repair import Repaired, Rules
 from ciel_models._repeats import joined_arguments
-from ciel_models._rest import OPENAI_MEDIA, OpenAISdkProvider
+from ciel_models._rest import OPENAI_MEDIA, OpenAISdkProvider, output_format
 
 _is_legal_id = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
 # These models may refuse a request that asks for their reasoning.
 _never_reasons = re.compile(r"^(ft:)?(gpt-[34]|chatgpt)|-chat\b").search
+_reasons = re.compile(r"(ft:)?(o[3-9]|gpt-[5-9])(?!.*-chat\b)").match
 _loads_tools_late = re.compile(r"gpt-(5\.([4-9]|\d\d)|[6-9])(?!-nano)").match
 
 
@@ -40,6 +41,14 @@ class _EventAccumulator:
     def __init__(self) -> None:
         self._reply: Json | None = None
         self._items: list[Json] = []
+
+    def reasoning_in(self, event: Json) -> str:
+        match event.get("type"):
+            case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
+                return str(event["delta"])
+            case "response.reasoning_summary_part.added" if event.get("summary_index"):
+                return "\n\n"
+        return ""
 
     def add(self, event: Json) -> str:
         match event.get("type"):
@@ -75,11 +84,19 @@ class OpenAIProvider(OpenAISdkProvider):
             return "If this server has only Chat Completions, use 'openai-compatible:MODEL'."
         return super()._advice(status)
 
+    def _takes_output(self, request: ChatRequest, schema: Json) -> bool:
+        return not option(request, "text", "format") and super()._takes_output(request, schema)
+
     def _rules(self, request: ChatRequest, client: Any) -> Rules:
         # Other servers may skip the item that adds tools without a word.
         is_openai = client.base_url.host.endswith("api.openai.com")
         defers = is_openai and bool(_loads_tools_late(request.model or ""))
-        return Rules(api=_extra_key(client), media=OPENAI_MEDIA, defers_tools=defers)
+        return Rules(
+            api=_extra_key(client),
+            media=OPENAI_MEDIA,
+            defers_tools=defers,
+            hides_output=not self._is_openai,
+        )
 
     def _encode(self, sent: Repaired, *, client: Any, streamed: bool) -> Json:
         request = sent.request
@@ -93,6 +110,12 @@ class OpenAIProvider(OpenAISdkProvider):
             raise BadRequestError(
                 "The Responses API has no stop option. OpenAICompatibleProvider has one."
             )
+        wants_summary = request.stream_reasoning and "summary" not in sent.adjustments.without
+        if wants_summary and ("reasoning" in body or _reasons(request.model or "")):
+            body["reasoning"] = {"summary": "auto", **body.get("reasoning", {})}
+        if request.output:
+            form = {"type": "json_schema", **output_format(request.output)}
+            body["text"] = {**body.get("text", {}), "format": form}
         if system := instructions(request.messages):
             body["instructions"] = system
         if request.tools:
@@ -115,6 +138,8 @@ class OpenAIProvider(OpenAISdkProvider):
                 input_tokens=count(usage, "input_tokens"),
                 output_tokens=count(usage, "output_tokens"),
                 cached_tokens=count(usage, "input_tokens_details", "cached_tokens"),
+                cache_write_tokens=count(usage, "input_tokens_details", "cache_write_tokens"),
+                reasoning_tokens=count(usage, "output_tokens_details", "reasoning_tokens"),
             ),
             model=reply.get("model"),
             media=layout.media,

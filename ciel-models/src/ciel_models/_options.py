@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ciel.providers import BadRequestError
 from ciel.runtime import ChatRequest, ToolSpec
-from ciel_models._messages import Json
+from ciel_models._messages import Json, has_called_tools
 
 
 def vendor_options(
@@ -33,11 +34,19 @@ def vendor_options(
     return {name: value for name, value in renamed if name and value is not None}
 
 
+def option(request: ChatRequest, *path: str) -> Any:
+    """Return the option at a path of keys, such as `("text", "format")`, or None."""
+    value: Any = {**request.options, **request.options.get("extra_body", {})}
+    for name in path:
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
+
+
 def _choice(written: str, request: ChatRequest) -> tuple[str, str | None]:
     if written in ("auto", "none"):
         return written, None
     # A model that must call a tool on every turn could never answer.
-    if request.messages and request.messages[-1].role == "tool":
+    if has_called_tools(request.messages):
         return "auto", None
     if written in ("required", "any"):
         return "required", None

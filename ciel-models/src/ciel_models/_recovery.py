@@ -20,6 +20,7 @@ MAX_MODELS = 256
 # These concern the server alone, so what one conversation learns of them holds for the others.
 _SERVER_FEATURES = frozenset(
     {"cache_control", "deferral", "include", "stream_options", "max_tokens", "stream", "system"}
+    | {"output", "summary"}
 )
 
 _log = logging.getLogger("ciel")

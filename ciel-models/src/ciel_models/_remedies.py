@@ -31,6 +31,7 @@ def _finder(*patterns: str) -> Any:
 _UNKNOWN = (
     r"extra (inputs|fields)|extra_forbidden|extraneous|unknown|unrecognized|unexpected"
     r"|unsupported|not support|n't support|not (allowed|permitted|enabled)|does not match any"
+    r"|is unavailable|must be verified"
 )
 says_unknown = _finder(_UNKNOWN)
 
@@ -49,7 +50,21 @@ _FEATURES = {
     "system": _finder("not support 'system'", "system (role|instruction)s? (is |are )?not"),
     "repeated_roles": _finder("roles must alternate", "successive user"),
     "thinking": _finder("expected .?thinking.? or .?redacted_thinking"),
+    "thinking_budget": _finder("greater than .?thinking.budget_tokens"),
+    "summary": _finder(
+        r"reasoning.summar",
+        r"include_?thoughts",
+        r"thinking\S*\.display",
+        r"thinking(_?config)? is not supported",
+        r"unsupported parameter: .reasoning",
+    ),
 }
+_names_output = _finder(
+    r"response.?(format|mime|(json.?)?schema)",
+    r"(text|output(_config)?).format|output_config",
+    r"json.(schema|mode)|structured.output|grammar",
+)
+_blames_schema = _finder(r"invalid.{0,20}schema|too (complex|large|many)|properties|format\.schema")
 _names_thinking = _finder(
     r"signature.{0,20}thinking", r"thinking.{0,80}(block|signature)", "different conversation"
 )
@@ -59,8 +74,16 @@ _names_parts = _finder(
     *("server_tool_use", "_tool_result", "srvtoolu_", "item with id"),
 )
 _names_max_tokens = _finder("max_tokens", "input is too long for requested model")
-_TOKEN_CAP = re.compile(
-    r"max_tokens\W+\d+ > (\d+)|max_tokens.{0,80}?(?:at most|<=|less than or equal to|\[1,)\W*(\d+)"
+_LIMIT = r"max_?(?:output_?|completion_|new_)?tokens"
+_token_cap = _finder(
+    rf"{_LIMIT}\W+\d+ > (\d+)",
+    rf"{_LIMIT}.{{0,80}}?(?:at most|<=|less than or equal to|\[1,)\W*(\d+)",
+    rf"{_LIMIT}.{{0,80}}?\(inclusive\) to (\d+) \((?:in|ex)clusive\)",
+)
+_context_size = _finder(r"maximum context length is (\d+)", r"max_model_len\D{0,20}(\d+)")
+_asked_tokens = _finder(
+    r"(\d+) (?:in the (?:completion|output)|output tokens)",
+    rf"{_LIMIT}(?:=|\W+is too large: )(\d+)",
 )
 
 _KINDS = {
@@ -105,6 +128,8 @@ def remedies(
     """
     used, said, status = refusal.sent.adjustments, refusal.said, refusal.error.status
     messages, end = len(conversation), len(repair_messages(conversation))
+    is_too_long = isinstance(refusal.error, ContextTooLongError)
+    has_output = refusal.sent.request.output is not None and not is_too_long
 
     def without_media(keys: Iterable[str]) -> Adjustments:
         reason = str(refusal.error)[:_LONGEST_REASON]
@@ -118,8 +143,14 @@ def remedies(
         for feature, is_named in _FEATURES.items():
             if is_named(said):
                 yield attrs.evolve(used, without=used.without | {feature})
-        if _names_max_tokens(said):
-            yield attrs.evolve(used, max_tokens=token_cap(said) or SMALL_MAX_TOKENS)
+        # A limit that was asked for gives way only to one that the model can never pass.
+        if cap := token_cap(said):
+            yield attrs.evolve(used, max_tokens=cap)
+        elif _names_max_tokens(said) and "max_tokens" not in refusal.sent.request.options:
+            yield attrs.evolve(used, max_tokens=SMALL_MAX_TOKENS)
+    if status in (400, 404, 422, 500) and has_output and _names_output(said):
+        feature = "output_schema" if _blames_schema(said) else "output"
+        yield attrs.evolve(used, without=used.without | {feature})
     if status == 403 and "WithResponseStream" in said:  # Bedrock has a permission for streams.
         yield attrs.evolve(used, without=used.without | {"stream"})
     yield from map(without_media, _suspected_media(refusal, end, one_by_one))
@@ -127,10 +158,10 @@ def remedies(
         if says_unknown(said) and _names_reasoning(said):
             yield attrs.evolve(used, without=used.without | {"reasoning"})
         yield attrs.evolve(used, parts_before=messages)
-    is_explained = isinstance(refusal.error, ContextTooLongError) or any(
-        option in said for option in refusal.sent.request.options
-    )
+    is_explained = is_too_long or any(option in said for option in refusal.sent.request.options)
     if status in (400, 415, 422) and not is_explained:
+        if has_output:
+            yield attrs.evolve(used, without=used.without | {"output_schema"})
         # Servers word their refusals of media in many ways, and a stored run must get past all.
         earlier, new = _earlier_and_new_media(refusal)
         for guess in (new, earlier + new):
@@ -139,8 +170,16 @@ def remedies(
 
 def token_cap(said: str) -> int | None:
     """Return the limit on output tokens that a refusal states, if it states one."""
-    match = _TOKEN_CAP.search(said)
-    return int(match[1] or match[2]) if match else None
+    if match := _token_cap(said):
+        return _number(match) - match[0].endswith("(exclusive)")
+    context, asked = _context_size(said), _asked_tokens(said)
+    if context and asked and _number(asked) >= _number(context):
+        return _number(context) // 4  # The prompt and the reply share this model's whole context.
+    return None
+
+
+def _number(match: re.Match[str]) -> int:
+    return int(match[match.lastindex or 0][:12])
 
 
 def _earlier_and_new_media(refusal: Refusal) -> tuple[list[Media], list[Media]]:

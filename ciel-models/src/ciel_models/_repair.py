@@ -19,7 +19,8 @@ from ciel_models import _deferral
 from ciel_models._adjustments import NONE, Adjustments
 from ciel_models._layout import has_parts, without_thinking
 from ciel_models._media import MediaLimits, with_media_fitted
-from ciel_models._messages import EMPTY, PAUSED, instructions
+from ciel_models._messages import EMPTY, PAUSED, count, instructions
+from ciel_models._output import with_output_as_tool, with_output_described
 
 _START = ChatMessage("user", "(The conversation starts here.)")
 _ATTACHED = "(The result is attached.)"
@@ -36,6 +37,7 @@ class Rules:
         takes_prefill: A request may end with an assistant's message, for the model to continue.
         takes_own_media: An assistant's message may hold media.
         defers_tools: Whether tools are deferred by default, or None if the API cannot defer them.
+        hides_output: The server may hold the model to an answer's schema without showing it.
     """
 
     api: str
@@ -43,6 +45,7 @@ class Rules:
     takes_prefill: bool = True
     takes_own_media: bool = False
     defers_tools: bool | None = None
+    hides_output: bool = False
 
 
 @attrs.frozen
@@ -56,6 +59,10 @@ class Repaired:
 
 def repair(request: ChatRequest, rules: Rules, adjustments: Adjustments = NONE) -> Repaired:
     """Return the request as the server accepts it, with the adjustments that it took."""
+    if adjustments.without & {"output", "output_schema"}:
+        request = with_output_as_tool(request)
+    if adjustments.max_tokens and count(request.options, "max_tokens") > adjustments.max_tokens:
+        request = request.replace(options={**request.options, "max_tokens": adjustments.max_tokens})
     tools, deferral = request.tools, None
     if _defers(request, rules, adjustments) and request.search:
         loaded = adjustments.loaded
@@ -70,6 +77,8 @@ def repair(request: ChatRequest, rules: Rules, adjustments: Adjustments = NONE) 
         before = len(request.messages)
         adjustments = attrs.evolve(adjustments, prefix=prefix, thinking_before=before)
 
+    if rules.hides_output:
+        request = with_output_described(request)
     messages: Iterable[ChatMessage] = _without_refused_parts(request, rules.api, adjustments)
     messages = with_media_fitted(repair_messages(messages), rules.media, adjustments.media)
     if "system" in adjustments.without:
@@ -169,6 +178,7 @@ def _with_user_messages_joined(messages: Iterable[ChatMessage]) -> list[ChatMess
         if joined and joined[-1].role == message.role == "user":
             earlier = joined.pop()
             text = f"{earlier.content}\n\n{message.content}"
-            message = ChatMessage("user", text, media=(*earlier.media, *message.media))
+            extra = message.extra if earlier.extra.get("from_ciel") else earlier.extra
+            message = ChatMessage("user", text, media=(*earlier.media, *message.media), extra=extra)
         joined.append(message)
     return joined

@@ -12,19 +12,29 @@ import importlib
 import inspect
 import json
 import os
+import re
 from collections.abc import AsyncGenerator
 from typing import Any, ClassVar
 
 import ciel
+from ciel.runtime import ChatRequest, ToolSpec
+from ciel_models import _dialects
 from ciel_models._base import SdkPackage, SdkProvider, WholeReply
 from ciel_models._failures import NO_KEY
 from ciel_models._media import IMAGE_TYPES, MB, PDF, MediaLimits
 from ciel_models._messages import Json
+from ciel_models._output import may_call_tools
 
 OPENAI_MEDIA = MediaLimits(
     types=IMAGE_TYPES | {PDF}, images=1_500, pdf_bytes=50 * MB * 4 / 3, total_bytes=500 * MB
 )
 DONE: Json = {"type": "[DONE]"}
+
+_OPENAI_HOSTS = (".openai.com", ".azure.com")
+_has_structured_output = re.compile(
+    r"(ft:)?(gpt-(4o(?!-2024-05)|4\.[1-9]|[5-9])|o1(?!-mini|-preview)|o[3-9])"
+    r"(?!.*(audio|search|realtime|-chat))"
+).match
 
 
 class RestProvider(SdkProvider):
@@ -100,6 +110,18 @@ class OpenAISdkProvider(RestProvider):
     # Without this, the SDK may fall back on OPENAI_ADMIN_KEY.
     _post_options: ClassVar[Json] = {"security": {"bearer_auth": True}}
 
+    @property
+    def _is_openai(self) -> bool:
+        """Whether the server is OpenAI's own or Azure's, as far as is known yet."""
+        return self._host is None or self._host.endswith(_OPENAI_HOSTS)
+
+    def _takes_output(self, request: ChatRequest, schema: Json) -> bool:
+        if self._is_openai:
+            is_able = _has_structured_output(request.model or "")
+            return bool(is_able) and _dialects.openai_output(schema) is not None
+        # Elsewhere, a grammar for the answer often rules every tool call out, without an error.
+        return not may_call_tools(request)
+
     def _new_client(self, key: str) -> Any:
         from ciel_models._connections import http_client
 
@@ -112,6 +134,13 @@ class OpenAISdkProvider(RestProvider):
                 "OPENAI_CUSTOM_HEADERS", "OpenAI-Organization", "OpenAI-Project"
             ),
         )
+
+
+def output_format(output: ToolSpec) -> Json:
+    """Return the fields that describe an answer, which both of OpenAI's APIs take."""
+    exact = _dialects.openai_output(output.parameters)
+    schema = exact or _dialects.general(output.parameters)
+    return {"name": output.name, "schema": schema, "strict": exact is not None}
 
 
 async def _whole_reply(response: Any) -> WholeReply | None:
