@@ -182,16 +182,22 @@ def test_a_gguf_file_uses_its_own_template_for_tools():
 
 def test_a_gguf_file_whose_template_drops_tools(tmp_path):
     template = (
-        "{% for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}"
+        "{% for m in messages %}"
+        "{% if not loop.first and m.role == messages[loop.index0 - 1].role %}"
+        "{{ raise_exception('No.') }}{% endif %}"
+        "<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}"
         "<|end_of_text|>\n{% endfor %}<|start_of_role|>assistant<|end_of_role|>"
     )
     path = shutil.copy(model_file(), tmp_path / "my modèl.gguf")
     replace_template(path, template)
     with ciel.Agent(model=f"local:{path}", tools=[weather], options={"temperature": 0}) as agent:
         response = agent.run("What is the weather in Lima?", tenant_id="acme")
+        # The template refuses two user messages in a row, and this history ends with a result.
+        later = agent.run("Hello!", tenant_id="acme", history=response.messages[:3])
     path.unlink()
     assert [result.output["city"] for result in response.tool_results] == ["Lima"]
     assert "19" in response.text
+    assert later.status == "done"
 
 
 def replace_template(path, template):

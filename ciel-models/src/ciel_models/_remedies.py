@@ -171,7 +171,7 @@ def remedies(
 def token_cap(said: str) -> int | None:
     """Return the limit on output tokens that a refusal states, if it states one."""
     if match := _token_cap(said):
-        return _number(match) - match[0].endswith("(exclusive)")
+        return _number(match) - int(match[0].endswith("(exclusive)"))
     context, asked = _context_size(said), _asked_tokens(said)
     if context and asked and _number(asked) >= _number(context):
         return _number(context) // 4  # The prompt and the reply share this model's whole context.

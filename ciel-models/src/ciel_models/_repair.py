@@ -89,7 +89,7 @@ def repair(request: ChatRequest, rules: Rules, adjustments: Adjustments = NONE) 
     takes_prefill = rules.takes_prefill and "prefill" not in adjustments.without
     messages = _in_turns(messages, rules.api, takes_prefill)
     if adjustments.without & {"system", "repeated_roles"}:
-        messages = _with_user_messages_joined(messages)
+        messages = with_user_messages_joined(messages)
     return Repaired(attrs.evolve(request, messages=tuple(messages)), adjustments, deferral)
 
 
@@ -172,7 +172,8 @@ def _is_paused(message: ChatMessage, api: str) -> bool:
     return bool(message.extra.get(PAUSED)) and api in message.extra
 
 
-def _with_user_messages_joined(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
+def with_user_messages_joined(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
+    """For chat templates that demand alternating roles."""
     joined: list[ChatMessage] = []
     for message in messages:
         if joined and joined[-1].role == message.role == "user":

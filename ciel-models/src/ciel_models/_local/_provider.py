@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import weakref
 from contextlib import aclosing
@@ -14,9 +15,19 @@ from ciel_models import OpenAICompatibleProvider
 from ciel_models._deadline import WHOLE_SECONDS
 from ciel_models._local._server import Server
 from ciel_models._local._sharing import shared_model
-from ciel_models._local._techniques import Reply, Technique, coached, forced_tools, native, prompted
+from ciel_models._local._techniques import (
+    Reply,
+    Technique,
+    coached,
+    forced_tools,
+    native,
+    prompted,
+    typed,
+)
+from ciel_models._local._weights import DEFAULT
 from ciel_models._media import MediaLimits
-from ciel_models._repair import Rules, repair
+from ciel_models._options import option
+from ciel_models._repair import Rules, repair, with_user_messages_joined
 
 # A small model can ramble until its context is full, and hold up every request behind it.
 _DEFAULT_MODEL_OPTIONS = {"max_tokens": 1024, "temperature": 0}
@@ -33,8 +44,14 @@ class LocalProvider(ChatProvider):
     is_serial = True
 
     def __init__(self, model: str | None) -> None:
+        self.model = model or DEFAULT.repository
+        self._defaults = _OTHER_MODEL_OPTIONS if model else _DEFAULT_MODEL_OPTIONS
+        self.default_max_tokens = self._defaults["max_tokens"]
         self._model = shared_model(model)
         self._chats: weakref.WeakKeyDictionary[Server, ChatProvider] = weakref.WeakKeyDictionary()
+
+    def supports_output(self, request: ChatRequest) -> bool:
+        return request.output is not None and not option(request, "response_format")
 
     async def complete(self, request: ChatRequest) -> ChatResponse:
         *_, response = [piece async for piece in self.stream(request)]
@@ -43,15 +60,19 @@ class LocalProvider(ChatProvider):
 
     async def stream(self, request: ChatRequest) -> Reply:
         server = await self._model.server(self)
-        defaults = _OTHER_MODEL_OPTIONS if self._model.name else _DEFAULT_MODEL_OPTIONS
-        request = ChatRequest(
-            tuple(map(_as_plain_text, repair(request, _RULES).request.messages)),
-            request.tools,
+        messages = with_user_messages_joined(repair(request, _RULES).request.messages)
+        request = attrs.evolve(
+            request,
+            messages=tuple(map(_as_plain_text, messages)),
+            model=None,
+            search=None,
             # Requests take turns, and a long prompt takes minutes on a small CPU.
-            options={**defaults, "timeout": WHOLE_SECONDS, **request.options},
+            options={**self._defaults, "timeout": WHOLE_SECONDS, **request.options},
         )
         chat = self._chats.setdefault(server, connect(server.url, server.api_key))
         ask = self._technique(server, request)
+        if request.output:
+            ask = functools.partial(typed, ask)
         try:
             async with aclosing(ask(chat, request)) as pieces:
                 async for piece in pieces:

@@ -19,8 +19,11 @@ from ciel.runtime import (
     ToolSpec,
     Usage,
 )
+from ciel_models._messages import Piece, count
+from ciel_models._output import may_call_tools
+from ciel_models._repair import with_user_messages_joined
 
-Reply = AsyncGenerator[str | ChatResponse, None]
+Reply = AsyncGenerator[Piece, None]
 Technique = Callable[[ChatProvider, ChatRequest], Reply]
 
 _CALL_TOKEN = 100270  # <tool_call>, in the default model's vocabulary
@@ -89,6 +92,44 @@ async def prompted(chat: ChatProvider, request: ChatRequest) -> Reply:
     async with aclosing(native(chat, plain, spent)) as pieces:
         async for piece in pieces:
             yield piece
+
+
+async def typed(ask: Technique, chat: ChatProvider, request: ChatRequest) -> Reply:
+    """For a typed answer. Its grammar rules calls out, so the model first gets a turn without it.
+
+    If that turn makes no call, its text is dropped. The two replies share `max_tokens`.
+    """
+    spent, options = None, dict(request.options)
+    if may_call_tools(request) and not _corrects_answer(request.messages):
+        limit = count(options, "max_tokens")
+        half = {"max_tokens": (limit + 1) // 2} if limit > 0 else {}
+        free = attrs.evolve(request, output=None, options=options | half)
+        async with aclosing(ask(chat, free)) as pieces:
+            async for piece in pieces:
+                if isinstance(piece, ChatResponse):
+                    reply = piece
+                elif not isinstance(piece, str):
+                    yield piece
+        if reply.choice.message.tool_calls:
+            if reply.choice.message.content:
+                yield reply.choice.message.content
+            yield reply
+            return
+        spent = reply.usage
+        if half:
+            options["max_tokens"] = max(limit - spent.output_tokens, 1)
+    messages = _without_calls(request.messages)
+    answer = attrs.evolve(request, messages=messages, tools=(), options=options)
+    async with aclosing(native(chat, answer, spent)) as pieces:
+        async for piece in pieces:
+            yield piece
+
+
+def _corrects_answer(messages: tuple[ChatMessage, ...]) -> bool:
+    """Tell whether Ciel has sent an answer back. Offered tools then, a model repeats its calls."""
+    if len(messages) < 2 or not messages[-1].extra.get("from_ciel"):
+        return False
+    return messages[-2].role == "assistant" and messages[-2].content.lstrip().startswith("{")
 
 
 def forced_tools(request: ChatRequest) -> tuple[ToolSpec, ...]:
@@ -167,4 +208,4 @@ def _without_calls(messages: Iterable[ChatMessage]) -> tuple[ChatMessage, ...]:
             plain.append(ChatMessage("user", f"{fact}\n\n{question}"))
         else:
             plain.append(message)
-    return tuple(plain)
+    return tuple(with_user_messages_joined(plain))
