@@ -7,10 +7,12 @@ from ciel._tools.injection import Resource
 from ciel._tools.settings import Settings, WorkspaceSettings
 from ciel._tools.tool import Call, ToolFunction, Toolset, tool
 from ciel._values.context import Caller, Context
+from ciel._values.deferred import Deferred
 from ciel._values.errors import (
     CielError,
     ConfigError,
     DefinitionError,
+    LimitExceeded,
     PluginError,
     TenantRequired,
     ToolError,
@@ -41,7 +43,9 @@ __all__ = [
     "ConfigError",
     "Context",
     "Decision",
+    "Deferred",
     "DefinitionError",
+    "LimitExceeded",
     "Media",
     "PluginError",
     "Resource",

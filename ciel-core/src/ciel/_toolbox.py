@@ -10,6 +10,7 @@ from ciel._calls.approval import Approver
 from ciel._calls.low_level import PipelineOwner, as_list
 from ciel._calls.scope import CallerOptions, CallOptions
 from ciel._config.config import ConfigLike
+from ciel._config.limits import Limits
 from ciel._tenants.catalog import ToolView
 from ciel._tenants.registry import ToolRegistry, contents_of
 from ciel._tools.settings import Settings
@@ -146,6 +147,14 @@ class Toolbox(PipelineOwner):
     async def afaults(self, *, tenant_id: str | None = None) -> dict[str, str]:
         """The async version of `faults`."""
         return (await self._pipeline.tenants.resolve(tenant_id)).faults()
+
+    def limits(self, *, tenant_id: str | None = None) -> Limits:
+        """What a tenant and each of its users may spend."""
+        return run_sync(self.alimits(tenant_id=tenant_id))
+
+    async def alimits(self, *, tenant_id: str | None = None) -> Limits:
+        """The async version of `limits`."""
+        return (await self._pipeline.tenants.resolve(tenant_id)).limits or Limits()
 
     def settings(self, toolset: str, *, tenant_id: str | None = None) -> Settings:
         """A tenant's settings of a toolset. Raises `ConfigError` if they are broken."""

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from typing import Any, TypedDict, Unpack
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
+
+from typing_extensions import TypeForm
 
 from ciel._agent.driver import Driver, events_of
 from ciel._agent.events import Event
 from ciel._agent.history import Prompt
 from ciel._agent.models import Models
-from ciel._agent.steps import RUN_OPTIONS, Instructions, RunOptions, StepRunner, Steps
+from ciel._agent.output import format_of_type
+from ciel._agent.steps import (
+    RUN_OPTIONS,
+    AgentSettings,
+    Instructions,
+    RunOptions,
+    StepRunner,
+    Steps,
+    UntypedRunOptions,
+)
+from ciel._agent.subagents import agent_tool
 from ciel._aio.background import run_sync
 from ciel._calls.low_level import Closable, pipeline_of
 from ciel._config.config import parsed
 from ciel._config.layer import ModelChoice
 from ciel._toolbox import Toolbox, ToolboxOptions
-from ciel._values.context import read_roles
+from ciel._tools.tool import Tool, ToolOptions
 from ciel._values.markers import public
 from ciel._values.names import check_options
 from ciel._values.provider import ChatProvider
-from ciel._values.response import AgentResponse
+from ciel._values.response import AgentResponse, Output
+
+T = TypeVar("T")
 
 _AGENT_OPTIONS = (
     *("provider", "model", "instructions", "options", "max_tools", "model_retries", "toolbox"),
+    *("remember", "context_tokens", "output"),
     *ToolboxOptions.__annotations__,
 )
 
@@ -33,8 +48,11 @@ class ResumeOptions(TypedDict, total=False):
     deps: Any
 
 
+_RESUME_OPTIONS = (*ResumeOptions.__annotations__, "output")
+
+
 @public("ciel")
-class Agent(Closable):
+class Agent(Closable, Generic[Output]):
     """Lets a model call tools until it can answer. It serves all tenants and threads at once.
 
     Args:
@@ -44,6 +62,10 @@ class Agent(Closable):
         instructions: The system message, as text or as a sync or async function of the
             `Context`. The config's instructions are added after it.
         options: Generation options, such as `temperature` and `max_tokens`.
+        output: The type of `response.output`, which may be any that pydantic can describe.
+        remember: A run with a `session_id` continues the stored conversation of its tenant, user
+            and session. It needs the ledger.
+        context_tokens: A request that is estimated to be larger is compacted.
         max_tools: A caller with more tools is offered the best matches and `search_tools`.
         model_retries: Further requests after a rate limit or an outage.
         toolbox: The tools. Or else give the options of `Toolbox`, such as `tools=`.
@@ -56,6 +78,9 @@ class Agent(Closable):
         model: str | None = None,
         instructions: Instructions = None,
         options: Mapping[str, Any] | None = None,
+        output: TypeForm[Output] | None = None,
+        remember: bool = False,
+        context_tokens: int | None = None,
         max_tools: int = 64,
         model_retries: int = 2,
         toolbox: Toolbox | None = None,
@@ -65,6 +90,14 @@ class Agent(Closable):
         if toolbox and toolbox_options:
             given = ", ".join(f"{name}=" for name in toolbox_options)
             raise TypeError(f"Give toolbox= or {given}, not both. Move {given} to the Toolbox.")
+        settings = AgentSettings(
+            instructions=instructions,
+            context_tokens=context_tokens,
+            max_tools=max_tools,
+            remember=remember,
+            output=None if output is None else format_of_type(output),
+        )
+        self.remember = remember
         self.toolbox = toolbox or Toolbox(**toolbox_options)
         self._owns_toolbox = toolbox is None
         plugins, pipeline = self.toolbox.plugins, pipeline_of(self.toolbox)
@@ -75,51 +108,109 @@ class Agent(Closable):
         self._models = Models(plugins, common, provider, asked, max(model_retries, 0))
         if model or not pipeline.tenants.is_declared:
             self._models.check_default()
-        store = plugins.ask_one("ciel_run_store")
-        runner = StepRunner(pipeline, store, self._models, instructions, max_tools)
-        self.steps = Steps(runner)
-        self._driver = Driver(runner, pipeline, store)
+        conversations = plugins.ask_one("ciel_conversation_store")
+        self._runner = StepRunner(pipeline, conversations, self._models, settings)
+        self.steps = Steps(self._runner)
+        self._driver = Driver(self._runner)
 
-    def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AgentResponse:
+    @overload
+    def run(
+        self, prompt: Prompt, *, output: None = None, **options: Unpack[UntypedRunOptions]
+    ) -> AgentResponse[Output]: ...
+    @overload
+    def run(
+        self, prompt: Prompt, *, output: TypeForm[T], **options: Unpack[UntypedRunOptions]
+    ) -> AgentResponse[T]: ...
+    def run(self, prompt: Prompt, **options: Any) -> AgentResponse[Any]:
         """Answer a prompt: text, or a list of text and `Media`.
 
         `tenant_id`, `user` and `roles` say who is calling. They fill each tool's `Context`, with
         `deps`, `session_id` and `metadata`. `history` is an earlier response's `messages`.
-        `max_turns`, 10 by default, limits the model's replies.
+        `max_turns`, 10 by default, limits the model's replies. `output` and `remember` override
+        the agent's. `hide_errors` turns that key of the config on for this run.
 
         An exception that ends the run, cancellation too, carries the run so far as `run`; under
         `asyncio.timeout` that exception is the `__cause__` of the `TimeoutError`.
         """
         check_options("Agent.run", options, RUN_OPTIONS)
-        return run_sync(self.arun(prompt, **options))
+        return run_sync(self._driver.run(prompt, cast(RunOptions, options)))
 
-    async def arun(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AgentResponse:
+    @overload
+    async def arun(
+        self, prompt: Prompt, *, output: None = None, **options: Unpack[UntypedRunOptions]
+    ) -> AgentResponse[Output]: ...
+    @overload
+    async def arun(
+        self, prompt: Prompt, *, output: TypeForm[T], **options: Unpack[UntypedRunOptions]
+    ) -> AgentResponse[T]: ...
+    async def arun(self, prompt: Prompt, **options: Any) -> AgentResponse[Any]:
         """The async version of `run`."""
         check_options("Agent.arun", options, RUN_OPTIONS)
-        return await self._driver.run(prompt, options)
+        return await self._driver.run(prompt, cast(RunOptions, options))
 
-    def astream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
-        """Like `arun`, but yields the events of `ciel.events` as they happen."""
-        check_options("Agent.astream", options, RUN_OPTIONS)
-        return events_of(lambda emit: self._driver.run(prompt, options, emit))
+    def astream(
+        self, prompt: Prompt, *, detailed: bool = False, **options: Unpack[RunOptions]
+    ) -> AsyncGenerator[Event, None]:
+        """Like `arun`, but yields the events of `ciel.events` as they happen.
 
-    def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> AgentResponse:
+        `detailed` adds `RunStarted`, `ReasoningDelta`, `ModelReplied` and `CallPending`.
+        """
+        check_options("Agent.astream", options, RUN_OPTIONS | {"detailed"})
+        return events_of(lambda emit: self._driver.run(prompt, options, emit, detailed))
+
+    @overload
+    def resume(
+        self, run_id: str, *, output: None = None, **options: Unpack[ResumeOptions]
+    ) -> AgentResponse[Output]: ...
+    @overload
+    def resume(
+        self, run_id: str, *, output: TypeForm[T], **options: Unpack[ResumeOptions]
+    ) -> AgentResponse[T]: ...
+    def resume(self, run_id: str, **options: Any) -> AgentResponse[Any]:
         """Go on with a stored run that is waiting or was interrupted.
 
-        The run keeps its user and its roles, unless `roles` replaces those. `deps` is never
-        stored, so give it again.
+        The run keeps its user, its roles and its `output`, unless the last two are given. `deps`
+        is never stored, so give it again.
         """
-        check_options("Agent.resume", options, ResumeOptions.__annotations__)
-        return run_sync(self.aresume(run_id, **options))
+        check_options("Agent.resume", options, _RESUME_OPTIONS)
+        return run_sync(self._driver.resume(run_id, options))
 
-    async def aresume(self, run_id: str, **options: Unpack[ResumeOptions]) -> AgentResponse:
+    @overload
+    async def aresume(
+        self, run_id: str, *, output: None = None, **options: Unpack[ResumeOptions]
+    ) -> AgentResponse[Output]: ...
+    @overload
+    async def aresume(
+        self, run_id: str, *, output: TypeForm[T], **options: Unpack[ResumeOptions]
+    ) -> AgentResponse[T]: ...
+    async def aresume(self, run_id: str, **options: Any) -> AgentResponse[Any]:
         """The async version of `resume`."""
-        check_options("Agent.aresume", options, ResumeOptions.__annotations__)
-        given = options.get("roles")
-        roles = None if given is None else read_roles(given)
-        return await self._driver.resume(
-            run_id, options.get("tenant_id"), roles, options.get("deps")
-        )
+        check_options("Agent.aresume", options, _RESUME_OPTIONS)
+        return await self._driver.resume(run_id, options)
+
+    def astream_resume(
+        self,
+        run_id: str,
+        *,
+        detailed: bool = False,
+        output: object = None,
+        **options: Unpack[ResumeOptions],
+    ) -> AsyncGenerator[Event, None]:
+        """Like `aresume`, but yields events as `astream` does."""
+        check_options("Agent.astream_resume", options, (*_RESUME_OPTIONS, "detailed"))
+        given = {**options, "output": output}
+        return events_of(lambda emit: self._driver.resume(run_id, given, emit, detailed))
+
+    def as_tool(self, *, max_turns: int = 10, **options: Unpack[ToolOptions]) -> Tool:
+        """Return this agent as a tool of another, which gives it a `prompt`.
+
+        It runs for the same caller, under its own guards and its parent's. `name` and
+        `description` are required. The other options are those of `@ciel.tool`, and `timeout` is
+        600 seconds by default.
+        """
+        if not options.get("name") or not options.get("description"):
+            raise TypeError("Give as_tool a name= and a description=, by which a model chooses it.")
+        return agent_tool(self._runner, max_turns, options)
 
     def close(self) -> None:
         """Close the toolbox and the providers, if this agent built them."""

@@ -9,14 +9,15 @@ from typing import Any
 
 import attrs
 
-from ciel._agent.events import Emit, Event, RunFinished
+from ciel._agent.events import CallPending, Emit, Event, RunFinished, RunStarted
 from ciel._agent.history import Prompt
 from ciel._agent.loop import Finished, RunCalls, advance, next_step, resumed
+from ciel._agent.output import format_of_type
 from ciel._agent.state import RunState, RunStore
 from ciel._agent.steps import RunOptions, StepRunner, traced
 from ciel._calls import telemetry
-from ciel._calls.pipeline import Pipeline
 from ciel._calls.scope import Scope
+from ciel._values.context import read_roles
 from ciel._values.errors import CielError, RunConflict, UnknownRun
 from ciel._values.response import AgentResponse
 from ciel._values.result import ToolResult
@@ -25,71 +26,102 @@ from ciel._values.result import ToolResult
 class Driver:
     """Takes a run to its end, and saves each step if there is a store."""
 
-    def __init__(self, steps: StepRunner, pipeline: Pipeline, store: RunStore | None) -> None:
+    def __init__(self, steps: StepRunner) -> None:
         self._steps = steps
-        self._pipeline = pipeline
-        self._store = store
+        self._pipeline = steps.pipeline
+        self._store: RunStore | None = steps.pipeline.run_store
 
     async def run(
-        self, prompt: Prompt, options: RunOptions, emit: Emit | None = None
+        self, prompt: Prompt, options: RunOptions, emit: Emit | None = None, detailed: bool = False
     ) -> AgentResponse:
-        scope, state = await self._steps.start(prompt, options)
+        scope = await self._pipeline.open_scope(options)
+        scope.emit, scope.is_detailed = emit, detailed
+        state = await self._steps.start(scope, prompt, options)
         with telemetry.run_span(scope, None) as span:
             state = traced(state, span)
             if self._store:
                 await self._store.save(state, expected_version=None)
-            return await self._drive(scope, state, emit, span)
+            if emit and detailed:
+                emit(RunStarted(state.info.run_id, state.info.session_id))
+            return await self._drive(scope, state, span)
 
     async def resume(
-        self, run_id: str, tenant_id: str | None, roles: frozenset[str] | None, deps: Any
+        self, run_id: str, options: Any, emit: Emit | None = None, detailed: bool = False
     ) -> AgentResponse:
-        state = await self._load(run_id, tenant_id, roles)
-        scope = await self._steps.open_scope(state.info, deps)
+        changes: dict[str, Any] = {}
+        if (roles := options.get("roles")) is not None:
+            changes["roles"] = read_roles(roles)
+        output = None if (kind := options.get("output")) is None else format_of_type(kind)
+        if output:
+            changes["output"] = output.stored
+        state = await self._load(run_id, options.get("tenant_id"), changes)
+        if parent := state.info.parent_run_id:  # By itself it would escape its parent's guards.
+            raise CielError(f"The run {run_id!r} is a sub-agent's. Resume its parent, {parent!r}.")
+        scope = await self._steps.open_scope(state.info, options.get("deps"))
+        scope.emit, scope.is_detailed, scope.output = emit, detailed, output or scope.output
+        if emit and detailed:
+            emit(RunStarted(run_id, state.info.session_id, resumed=True))
         with telemetry.run_span(scope, state.info.traceparent) as span:
-            return await self._drive(scope, state, None, span)
+            return await self._drive(scope, state, span)
 
-    async def _drive(
-        self, scope: Scope, state: RunState, emit: Emit | None, span: telemetry.Span
+    async def run_inner(
+        self, scope: Scope, run_id: str, prompt: str, max_turns: int
     ) -> AgentResponse:
+        """Start a sub-agent's run, or go on with it if it is stored."""
+        options: RunOptions = {"max_turns": max_turns, "remember": False}
+        state = await self._steps.start(scope, prompt, options, run_id)
+        if self._store:
+            try:
+                await self._store.save(state, expected_version=None)
+            except RunConflict:
+                state = await self._load(run_id, scope.tenant.id, {})
+        with telemetry.run_span(scope, None) as span:
+            return await self._drive(scope, state, span)
+
+    async def _drive(self, scope: Scope, state: RunState, span: telemetry.Span) -> AgentResponse:
         results: dict[int, ToolResult] = {}
-        used_before = state.usage
+        used_before, turn = state.usage, None
         try:
+            if state.info.remember and not state.status:
+                turn = contextlib.AsyncExitStack()
+                await turn.enter_async_context(self._steps.turn(state, keep=False))
             while not isinstance(step := next_step(state), Finished):
                 version = state.version
-                if isinstance(step, RunCalls):
-                    await self._steps.call(scope, state, step.positions, emit, results)
-                    state, results = advance(state, results), {}
-                else:
-                    state = advance(state, await self._steps.ask(scope, state, emit))
-                if (faults := scope.tenant.faults()) != state.faults:
-                    state = attrs.evolve(state, faults=faults)
-                if self._store and not await self._save(self._store, state, version):
+                try:
+                    if isinstance(step, RunCalls):
+                        await self._steps.call(scope, state, step.positions, results)
+                        state, results = advance(state, results), {}
+                    else:
+                        state = advance(state, await self._steps.ask(scope, state))
+                    if (faults := scope.tenant.faults()) != state.faults:
+                        state = attrs.evolve(state, faults=faults)
+                    if self._store:
+                        await self._store.save(state, expected_version=version)
+                except RunConflict:
+                    if not self._pipeline.journal:  # Without one, a call could run twice.
+                        raise
                     # Another driver was faster, so go on from its state and with its roles.
-                    state = await self._load(state.info.run_id, scope.tenant.id, None)
-                    scope.roles = state.info.roles
+                    state = await self._load(state.info.run_id, scope.tenant.id, {})
+                    scope.roles = scope.roles if scope.outer else state.info.roles
+            response = await self._steps.response(state, scope.output)
         except BaseException as error:
             so_far = (advance(state, results) if results else state).to_response()
             with contextlib.suppress(AttributeError):  # The exception may be frozen.
                 error.run = attrs.evolve(so_far, status="interrupted")  # type: ignore[attr-defined]
             raise
+        finally:
+            if turn:
+                await turn.aclose()
         if span:
             telemetry.record_usage(span, state.usage, used_before)
             span.set_attribute("ciel.run.status", step.status)
-        return state.to_response()
+        if scope.emit and scope.is_detailed:
+            for call in response.pending:
+                scope.emit(CallPending(call))
+        return response
 
-    async def _save(self, store: RunStore, state: RunState, expected: int) -> bool:
-        try:
-            await store.save(state, expected_version=expected)
-        except RunConflict:
-            if not self._pipeline.journal:  # Without one, going on could run a call twice.
-                raise
-            return False
-        return True
-
-    async def _load(
-        self, run_id: str, tenant_id: str | None, roles: frozenset[str] | None
-    ) -> RunState:
-        """Return a stored run, ready to go on. New roles are saved before any step uses them."""
+    async def _load(self, run_id: str, tenant_id: str | None, changes: dict[str, Any]) -> RunState:
+        """Return a stored run, ready to go on. Changes to its info are saved before any step."""
         if self._store is None:
             raise CielError(
                 "Only a stored run can be resumed. Add a run store, such as the ledger."
@@ -99,12 +131,16 @@ class Driver:
             state = await self._store.load(run_id, tenant_id=tenant_id)
             if state is None or state.info.tenant_id != tenant_id:
                 raise UnknownRun(f"There is no run {run_id!r} for this tenant.")
-            if roles is None or roles == state.info.roles or state.status not in (None, "waiting"):
+            info = attrs.evolve(state.info, **changes)
+            if info == state.info or info.parent_run_id or state.status not in (None, "waiting"):
                 return resumed(state)
-            info = attrs.evolve(state.info, roles=roles)
             changed = attrs.evolve(state, info=info, version=state.version + 1)
-            if await self._save(self._store, changed, state.version):
+            try:
+                await self._store.save(changed, expected_version=state.version)
                 return resumed(changed)
+            except RunConflict:
+                if not self._pipeline.journal:
+                    raise
 
 
 async def events_of(run: Callable[[Emit], Awaitable[AgentResponse]]) -> AsyncGenerator[Event, None]:

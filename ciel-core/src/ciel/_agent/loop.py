@@ -2,13 +2,13 @@
 
 1. With no open calls, ask the model. Each reply is one turn.
 2. Go on if the reply has calls, whatever its finish reason says. A reply without calls ends the
-   run, unless it is a pause, a malformed call, only reasoning, or an empty reply straight after a
-   tool's result.
+   run, unless it is a pause, a malformed call, an invalid typed answer, only reasoning, or an
+   empty reply straight after a tool's result.
 3. In a reply that hit the token limit or is a refusal, no call runs; each is told why.
 4. Every call gets an id of its own, arguments that are a JSON object, and exactly one result.
    The calls past `calls_per_reply` get theirs at once, and do not run.
-5. A result of `approval_pending` or `in_progress` is provisional. The run waits, and `resumed`
-   opens those calls again.
+5. A result of `approval_pending`, `result_pending` or `in_progress` is provisional. The run waits,
+   and `resumed` opens those calls again.
 6. After `max_turns` replies the run ends, once the last calls have their results.
 
 A driver asks `next_step`, does what it says, and passes the outcome to `advance`.
@@ -25,7 +25,7 @@ from ciel._values.markers import public
 from ciel._values.names import wire_name
 from ciel._values.provider import ChatResponse
 from ciel._values.response import Status
-from ciel._values.result import PROVISIONAL, ToolResult, refusals_past
+from ciel._values.result import PROVISIONAL, ToolResult, refusals_past, sub_agent_usage
 from ciel._values.secrets import without_surrogates
 
 _LONGEST_NAME = 200
@@ -41,6 +41,7 @@ _FAULTS: dict[Status, str] = {
     "refused": "The tool did not run: the reply was stopped by a content filter.",
 }
 FROM_CIEL = "from_ciel"  # This key of `extra` marks a `user` message that no user has written.
+INVALID_OUTPUT = "invalid_output"  # It is a finish reason, and the key of `extra` that says why.
 _NO_CALL_WAS_MADE = ChatMessage(
     "user",
     "No tool was called: you wrote the call as text, or in a form that could not be read. "
@@ -143,6 +144,9 @@ def _if_unfinished(
     if finish_reason == "pause":
         return (said,)
     is_empty = not (said.content.strip() or said.media)
+    if finish_reason == INVALID_OUTPUT:
+        advice = ChatMessage("user", said.extra.get(INVALID_OUTPUT), extra={FROM_CIEL: True})
+        return (advice,) if is_empty else (said, advice)
     kept = (said,) if said.extra or not is_empty else ()  # Vendors refuse an empty message.
     if finish_reason == "malformed_call":
         return (*kept, _NO_CALL_WAS_MADE)
@@ -176,7 +180,7 @@ def _after_calls(state: RunState, outcome: Mapping[int, ToolResult]) -> RunState
         state.messages + tuple([result.to_message() for result in settled]),
         state.results + tuple(settled),
         (),
-        state.usage,
+        sub_agent_usage(settled, state.usage),
         state.turn,
         state.version + 1,
         "max_turns" if state.turn >= state.info.max_turns else None,

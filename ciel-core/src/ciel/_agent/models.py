@@ -7,13 +7,15 @@ import contextlib
 import functools
 import inspect
 import random
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
 
-from ciel._agent.events import Emit, TextDelta
+from ciel._agent.events import Emit, ReasoningDelta, TextDelta
+from ciel._agent.output import with_output_tool
 from ciel._agent.reply_text import ReasoningFilter, without_reasoning
+from ciel._agent.spending import Accounts, Spending
 from ciel._aio.cache import Cache
 from ciel._aio.slots import Slots
 from ciel._calls import telemetry
@@ -39,6 +41,8 @@ REQUESTS_PER_TENANT = 512
 LONGEST_WAIT = 60
 LONGEST_SERIAL_WAIT = 3600
 LONGEST_BACKOFF = 30
+
+_OPTIONS_OF_THE_ANSWER = ("tool_choice", "parallel_tool_calls", "response_format", "stop")
 
 
 class Model(NamedTuple):
@@ -90,22 +94,33 @@ class Models:
     async def ask(
         self,
         scope: Scope,
+        accounts: Accounts,
         tools: tuple[ToolSpec, ...],
         search: ToolSearch | None,
-        emit: Emit | None,
         messages: tuple[ChatMessage, ...],
     ) -> ChatResponse:
-        """Return the reply of the tenant's model. With `emit`, its text is streamed."""
+        """Return the reply of the tenant's model. If the run is streamed, so is its text."""
         model = self._model_of(scope.tenant)
         request = ChatRequest(messages, tools, model.name, options=model.options, search=search)
-        stream = _Stream(emit) if emit else None
-        if self._middleware:
-            reply = await self._through_middleware(scope, model, request, stream)
-        else:
-            reply = await self._send(scope, model, request, stream)
+        if scope.output or scope.is_detailed:
+            output = scope.output and scope.output.tool and scope.output.tool.spec
+            request = attrs.evolve(request, output=output, stream_reasoning=scope.is_detailed)
+        stream = _Stream(scope.emit) if scope.emit else None
+        send = self._through_middleware if self._middleware else self._send
+        reply = await send(scope, accounts, model, request, stream)
         if stream:
             stream.show_if_unseen(reply)
         return reply
+
+    async def ask_for_text(
+        self, scope: Scope, accounts: Accounts, messages: tuple[ChatMessage, ...]
+    ) -> ChatResponse:
+        """Ask for a text of Ciel's own, such as a summary: without tools, and not streamed."""
+        model = self._model_of(scope.tenant)
+        options = {k: v for k, v in model.options.items() if k not in _OPTIONS_OF_THE_ANSWER}
+        request = ChatRequest(messages, (), model.name, options=options)
+        send = self._through_middleware if self._middleware else self._send
+        return await send(scope, accounts, model, request, None)
 
     def expects_calls(self, scope: Scope) -> bool:
         """Tell whether text that looks like a call is a mistake, or may be what the host wants."""
@@ -113,7 +128,12 @@ class Models:
         return options.get("tool_choice") != "none" and not options.get("response_format")
 
     async def _through_middleware(
-        self, scope: Scope, model: Model, request: ChatRequest, stream: _Stream | None
+        self,
+        scope: Scope,
+        accounts: Accounts,
+        model: Model,
+        request: ChatRequest,
+        stream: _Stream | None,
     ) -> ChatResponse:
         context, spent = scope.context(), list[Usage]()
 
@@ -123,7 +143,7 @@ class Models:
                 is_inherited = request.options == model.options
                 options = other.options if is_inherited else request.options
                 chosen, request = other, request.replace(model=other.name, options=options)
-            reply = await self._send(scope, chosen, request, stream)
+            reply = await self._send(scope, accounts, chosen, request, stream)
             spent.append(reply.usage)
             return reply
 
@@ -136,8 +156,23 @@ class Models:
         return attrs.evolve(reply, usage=sum(spent, NO_USAGE)) if spent else reply
 
     async def _send(
-        self, scope: Scope, model: Model, request: ChatRequest, stream: _Stream | None
+        self,
+        scope: Scope,
+        accounts: Accounts,
+        model: Model,
+        request: ChatRequest,
+        stream: _Stream | None,
     ) -> ChatResponse:
+        if request.output:
+            supports = getattr(model.provider, "supports_output", None)
+            request = (
+                request if supports and supports(request) is True else with_output_tool(request)
+            )
+        ask = functools.partial(_ask_once, model.provider, stream)
+        spending = Spending(accounts, scope, model.provider, model.vendor)
+        pay = functools.partial(
+            spending.send, request, ask, lambda: "".join(stream.shown) if stream else ""
+        )
         slots, seconds, tenant_id = self._slots, LONGEST_WAIT, scope.tenant.id
         if getattr(model.provider, "is_serial", False) is True:
             slots, seconds = self._serial_slots, LONGEST_SERIAL_WAIT
@@ -147,10 +182,10 @@ class Models:
             )
         try:
             if not telemetry.is_on():
-                return await _ask_with_retries(model.provider, request, self._retries, stream)
+                return await _ask_with_retries(pay, self._retries, stream)
             vendor = getattr(model.provider, "vendor", None) or model.vendor
             with telemetry.chat_span(scope, vendor, request.model) as span:
-                reply = await _ask_with_retries(model.provider, request, self._retries, stream)
+                reply = await _ask_with_retries(pay, self._retries, stream)
                 if span:
                     telemetry.record_reply(span, request, reply, scope)
             return reply
@@ -219,24 +254,29 @@ async def _run_layer(
 
 
 async def _ask_with_retries(
-    provider: ChatProvider, request: ChatRequest, retries: int, stream: _Stream | None
+    ask: Callable[[], Awaitable[ChatResponse]], retries: int, stream: _Stream | None
 ) -> ChatResponse:
     """Only the request is retried, and only while none of its reply has been shown."""
     failures = 0
     while True:
         try:
-            reply = await (stream.read(provider, request) if stream else provider.complete(request))
+            return without_reasoning(await ask())
         except ProviderError as error:
             is_too_late = (error.retry_after or 0) > LONGEST_WAIT
-            has_shown_text = stream and stream.has_shown_text
+            has_shown_text = stream and stream.shown
             if not error.retryable or failures == retries or has_shown_text or is_too_late:
                 raise
             await asyncio.sleep(_pause(failures, error.retry_after))
             failures += 1
-        else:
-            if not isinstance(reply, ChatResponse):
-                raise TypeError(f"A provider answers with a ChatResponse, not {type(reply)}.")
-            return without_reasoning(reply)
+
+
+async def _ask_once(
+    provider: ChatProvider, stream: _Stream | None, request: ChatRequest
+) -> ChatResponse:
+    reply = await (stream.read(provider, request) if stream else provider.complete(request))
+    if not isinstance(reply, ChatResponse):
+        raise TypeError(f"A provider answers with a ChatResponse, not {type(reply)}.")
+    return reply
 
 
 def _pause(failures: int, retry_after: float | None) -> float:
@@ -247,26 +287,33 @@ def _pause(failures: int, retry_after: float | None) -> float:
 
 
 class _Stream:
-    """Emits the text of a reply as it comes. `has_shown_text` is about the latest request."""
+    """Emits the text of a reply as it comes. `shown` has the pieces of the latest request."""
 
     def __init__(self, emit: Emit) -> None:
-        self.has_shown_text = False
+        self.shown: list[str] = []
         self._emit = emit
 
     async def read(self, provider: ChatProvider, request: ChatRequest) -> ChatResponse:
-        reply, self.has_shown_text, answer = None, False, ReasoningFilter()
+        reply, self.shown = None, []
+        answer = ReasoningFilter(self._show_reasoning if request.stream_reasoning else None)
         pieces: Any = getattr(type(provider), "stream", ChatProvider.stream)(provider, request)
         async with contextlib.aclosing(pieces):
             async for piece in pieces:
-                if not isinstance(piece, str):
+                if isinstance(piece, ReasoningDelta):
+                    if request.stream_reasoning:
+                        self._emit(piece)
+                elif not isinstance(piece, str):
                     reply = piece
                 elif text := answer.add(piece):
-                    self.has_shown_text = True
+                    self.shown.append(text)
                     self._emit(TextDelta(text))
         if not isinstance(reply, ChatResponse):
             raise UnavailableError("The model's stream ended before its reply was whole.")
         return reply
 
     def show_if_unseen(self, reply: ChatResponse) -> None:
-        if not self.has_shown_text and reply.choice.message.content:
+        if not self.shown and reply.choice.message.content:
             self._emit(TextDelta(reply.choice.message.content))
+
+    def _show_reasoning(self, text: str) -> None:
+        self._emit(ReasoningDelta(text))

@@ -67,7 +67,8 @@ def _quotes_closing_tag(before: str) -> bool:
 class ReasoningFilter:
     """Drops the reasoning at the start of a streamed text, wherever its pieces are cut."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_reasoning: Callable[[str], object] | None = None) -> None:
+        self._on_reasoning = on_reasoning
         self._held = ""
         self._closing_tag: str | None = None
         self.has_reasoned = False
@@ -80,7 +81,9 @@ class ReasoningFilter:
         self._held += piece
         while True:
             if self._closing_tag:
-                _, found, after = self._held.partition(self._closing_tag)
+                before, found, after = self._held.partition(self._closing_tag)
+                if self._on_reasoning and (thought := before if found else before[:-_LONGEST_TAG]):
+                    self._on_reasoning(thought)
                 if not found:
                     self._held = self._held[-_LONGEST_TAG:]
                     return ""
@@ -89,7 +92,7 @@ class ReasoningFilter:
             opening = next((tag for tag in _OPENING_TAGS if rest.startswith(tag)), None)
             if opening is None:
                 break
-            self._held, self._closing_tag = rest, _REASONING_TAGS[opening]
+            self._held, self._closing_tag = rest[len(opening) :], _REASONING_TAGS[opening]
         if not is_last and any(tag.startswith(rest) for tag in _OPENING_TAGS):
             return ""
         self._is_in_answer = True

@@ -10,19 +10,24 @@ from ciel._values.chat import CALLS_PER_REPLY, NO_USAGE, ChatMessage, ToolCall, 
 from ciel._values.context import NO_ROLES, read_roles
 from ciel._values.errors import CielError
 from ciel._values.markers import public
-from ciel._values.response import AgentResponse, Status, pending_calls
-from ciel._values.result import ToolResult, unanswered
+from ciel._values.response import AgentResponse, PendingCall, Status, pending_calls
+from ciel._values.result import ToolResult, sub_agent_usage, unanswered
 
 FORMAT = 1
+
+_OPTIONAL_INFO = ("traceparent", "remember", "hide_errors", "output", "parent_run_id")
+_OPTIONAL_USAGE = ("cache_write_tokens", "reasoning_tokens", "cost")
 
 
 @public("ciel.runtime")
 @attrs.frozen(kw_only=True, slots=False)
 class RunInfo:
-    """Whose run it is, and its limits. Only a resume may change it, by replacing `roles`.
+    """Whose run it is, and its limits. Only a resume may change it, by `roles` or `output`.
 
     In a large catalogue, `suggested` names the tools that best match the prompt. If the run is
-    traced, `traceparent` names its first span, in the W3C format.
+    traced, `traceparent` names its first span, in the W3C format. `remember` says that the run
+    belongs to a stored conversation, and `output` describes its typed answer. A sub-agent's run
+    has a `parent_run_id`: the outermost run's id, or outside a run the key of the call.
     """
 
     run_id: str
@@ -35,6 +40,10 @@ class RunInfo:
     roles: frozenset[str] = attrs.field(default=NO_ROLES, converter=read_roles)
     calls_per_reply: int = CALLS_PER_REPLY
     traceparent: str | None = attrs.field(default=None, repr=False)
+    remember: bool = False
+    hide_errors: bool = False
+    output: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
+    parent_run_id: str | None = None
 
 
 @public("ciel.runtime")
@@ -43,7 +52,8 @@ class RunState:
     """All that a run needs in order to go on, in this process or another.
 
     Attributes:
-        messages: The conversation. If it ends in calls, their results are still in `answers`.
+        messages: The conversation, or with `info.remember` this run's part of it. If it ends in
+            calls, their results are still in `answers`.
         results: Those of earlier turns.
         answers: One place for each open call: None, or its result so far.
         turn: How many replies the model has given.
@@ -74,23 +84,27 @@ class RunState:
         """The open calls."""
         return self.messages[-1].tool_calls if self.answers else ()
 
+    @property
+    def pending(self) -> list[PendingCall]:
+        """What the open calls wait for. Calls that have joined one approval each have an item."""
+        return [call for answer in self.answers if answer for call in pending_calls(answer)]
+
     def to_response(self) -> AgentResponse:
         """The run as it stands, with a result for every call in its messages."""
-        results, messages, pending = list(self.results), list(self.messages), []
+        results, messages = list(self.results), list(self.messages)
         for call, answer in zip(self.calls, self.answers, strict=True):
             answer = answer or unanswered(call)
             results.append(answer)
             messages.append(answer.to_message())
-            pending += pending_calls(answer)
         replies = (m.content for m in reversed(self.messages) if m.role == "assistant")
         return AgentResponse(
             text=next(replies) if self.turn else "",
             status=self.status or "interrupted",
             tool_results=results,
             messages=messages,
-            usage=self.usage,
+            usage=sub_agent_usage(self.answers, self.usage),
             run_id=self.info.run_id,
-            pending=pending,
+            pending=self.pending if self.answers else [],
             faults=dict(self.faults),
         )
 
@@ -110,9 +124,12 @@ class RunState:
         # Format 1 need not have these keys, so they are left out when they say nothing.
         if self.info.calls_per_reply == CALLS_PER_REPLY:
             del stored["calls_per_reply"]
+        for key in _OPTIONAL_USAGE:
+            if not stored["usage"][key]:
+                del stored["usage"][key]
         optional = {
             "roles": sorted(stored.pop("roles")),
-            "traceparent": stored.pop("traceparent"),
+            **{key: stored.pop(key) for key in _OPTIONAL_INFO},
             "faults": dict(self.faults),
             "reopened": self.reopened,
         }

@@ -2,46 +2,93 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Unpack
 
 import attrs
 
-from ciel._agent.events import CallFinished, CallProgress, CallStarted, Emit
+from ciel._agent import conversations, tokens
+from ciel._agent.compaction import Compaction
+from ciel._agent.conversations import TURN_SECONDS, Conversation, ConversationStore
+from ciel._agent.events import CallFinished, CallProgress, CallStarted, Emit, ModelReplied
 from ciel._agent.history import History, Prompt, conversation, joined_system_messages
 from ciel._agent.models import Models
+from ciel._agent.output import OUTPUT_TOOL, OutputFormat, format_of_stored, format_of_type
 from ciel._agent.reply_text import is_call_in_text
-from ciel._agent.shortening import ask_until_it_fits
-from ciel._agent.state import RunInfo, RunState, RunStore
+from ciel._agent.spending import Accounts
+from ciel._agent.state import RunInfo, RunState
+from ciel._agent.summaries import Summarizer
 from ciel._agent.tool_selection import ToolSelection
 from ciel._aio.slots import Slots, call_in_slots
 from ciel._aio.tasks import deadline
 from ciel._calls import telemetry
+from ciel._calls.approval import with_notes
 from ciel._calls.journal import HostOutage
 from ciel._calls.parallel import run_all, serial_batches
 from ciel._calls.pipeline import Pipeline
 from ciel._calls.scope import CallRecord, Scope, ScopeOptions
 from ciel._calls.telemetry import ProgressRelay
 from ciel._tenants.catalog import ToolView
-from ciel._values.chat import ChatMessage, ToolCall
+from ciel._values.chat import CALLS_PER_REPLY, NO_USAGE, ChatMessage, ToolCall
 from ciel._values.context import Context
+from ciel._values.errors import ConfigError, ContextTooLongError
 from ciel._values.markers import public
 from ciel._values.names import check_options, new_id
 from ciel._values.provider import ChatResponse
-from ciel._values.result import PROVISIONAL, ToolResult
+from ciel._values.response import AgentResponse
+from ciel._values.result import PROVISIONAL, ToolResult, with_fields
 
 INSTRUCTIONS_SECONDS = 60
+FEWEST_CONTEXT_TOKENS = 100
+
+_NOT_STORED = Conversation()
+_NO_MESSAGES: tuple[ChatMessage, ...] = ()
 
 Instructions = str | Callable[[Context[Any]], str | Awaitable[str | None] | None] | None
 
 
-class RunOptions(ScopeOptions, total=False):
+class UntypedRunOptions(ScopeOptions, total=False):
     history: History | None
     max_turns: int
+    remember: bool | None
+    hide_errors: bool
+
+
+class RunOptions(UntypedRunOptions, total=False):
+    output: Any
 
 
 RUN_OPTIONS = frozenset(RunOptions.__annotations__)
+
+
+@attrs.frozen(kw_only=True)
+class AgentSettings:
+    """The options of `Agent` that its steps need."""
+
+    instructions: Instructions = attrs.field()
+    context_tokens: int | None = attrs.field()
+    max_tools: int
+    remember: bool
+    output: OutputFormat | None
+
+    @instructions.validator
+    def _check_instructions(self, _: object, given: object) -> None:
+        if not (given is None or isinstance(given, str) or callable(given)):
+            raise TypeError(
+                f"instructions= is text or a function of the context, not {given!r:.100}."
+            )
+
+    @context_tokens.validator
+    def _check_context_tokens(self, _: object, given: object) -> None:
+        if given is not None and (type(given) is not int or given < FEWEST_CONTEXT_TOKENS):
+            raise ValueError(
+                f"context_tokens is a whole number of at least {FEWEST_CONTEXT_TOKENS}, "
+                f"not {given!r:.100}."
+            )
 
 
 class StepRunner:
@@ -50,80 +97,184 @@ class StepRunner:
     def __init__(
         self,
         pipeline: Pipeline,
-        store: RunStore | None,
+        conversation_store: ConversationStore | None,
         models: Models,
-        instructions: Instructions,
-        max_tools: int,
+        settings: AgentSettings,
     ) -> None:
-        if not (instructions is None or isinstance(instructions, str) or callable(instructions)):
-            raise TypeError(
-                f"instructions= is text or a function of the context, not {instructions!r:.100}."
-            )
-        self._pipeline = pipeline
-        self._store = store
+        self.pipeline = pipeline
+        self._accounts = Accounts(pipeline.meter, pipeline.prices)
+        self._conversations = conversation_store
         self._models = models
-        self._instructions = instructions
+        self._settings = settings
         self._instruction_threads = Slots(pipeline.limits.calls_per_tenant)
-        self._selection = ToolSelection(max_tools, pipeline.ranker)
+        self._selection = ToolSelection(settings.max_tools, pipeline.ranker)
+        if settings.remember:
+            self.conversations()
+
+    def under(self, outer: Pipeline) -> StepRunner:
+        """Return these steps for a sub-agent, whose call came through that pipeline."""
+        inner = copy.copy(self)
+        inner.pipeline = self.pipeline.under(outer)
+        inner._accounts = Accounts(inner.pipeline.meter, inner.pipeline.prices)
+        return inner
+
+    def conversations(self) -> ConversationStore:
+        if self._conversations is None:
+            raise ConfigError(
+                "remember=True keeps conversations in the ledger, and this agent has none. "
+                "Add [ledger] to the config, or pass plugins=[ciel_ledger.Ledger(url)]."
+            )
+        return self._conversations
+
+    def turn(self, state: RunState, *, keep: bool) -> AbstractAsyncContextManager[None]:
+        if not state.info.remember:
+            return contextlib.nullcontext()
+        return conversations.turn(self.conversations(), state, keep=keep)
+
+    # Starting and ending
 
     async def start(
-        self, prompt: Prompt, options: RunOptions, run_id: str | None = None
-    ) -> tuple[Scope, RunState]:
+        self, scope: Scope, prompt: Prompt, options: RunOptions, run_id: str | None = None
+    ) -> RunState:
         max_turns = options.get("max_turns", 10)
         if not isinstance(max_turns, int) or max_turns < 1:
             raise ValueError(f"max_turns must be at least 1, not {max_turns!r}.")
-        scope = await self._pipeline.open_scope(options)
         scope.tenant.check_settings()
-        scope.run_id, scope.metadata = run_id or new_id(), dict(scope.metadata or ())
+        run_id, scope.metadata = run_id or new_id(), dict(scope.metadata or ())
+        if scope.outer is None:  # A sub-agent's calls belong to the outermost run.
+            scope.run_id = run_id
+        kind, scope.hide_errors = options.get("output"), bool(options.get("hide_errors"))
+        scope.output = self._settings.output if kind is None else format_of_type(kind)
         messages = conversation(options.get("history") or (), prompt, scope.mask)
+        if self._settings.context_tokens:
+            _check_prompt_fits(messages[-1], self._settings.context_tokens)
         info = RunInfo(
-            run_id=scope.run_id,
+            run_id=run_id,
             tenant_id=scope.tenant.id,
             session_id=scope.session_id,
             user=scope.user,
             roles=scope.roles,
             metadata=scope.metadata,
             max_turns=max_turns,
-            suggested=await self._selection.suggest(scope, messages),
-            calls_per_reply=self._pipeline.limits.calls_per_reply,
+            calls_per_reply=scope.tenant.calls_per_reply or CALLS_PER_REPLY,
+            remember=scope.session_id is not None and self._remembers(scope, options),
+            hide_errors=scope.hide_errors,
+            output=scope.output and scope.output.stored,
+            parent_run_id=(scope.run_id or scope.parent_key) if scope.outer else None,
         )
-        return scope, RunState(info, messages, faults=scope.tenant.faults())
+        if self._selection.is_needed(scope):
+            earlier = (await self.conversations().read(info)).messages if info.remember else ()
+            suggested = await self._selection.suggest(scope, earlier + messages)
+            info = attrs.evolve(info, suggested=suggested)
+        return RunState(info, messages, faults=scope.tenant.faults())
+
+    def _remembers(self, scope: Scope, options: RunOptions) -> bool:
+        if not (self._settings.remember if (own := options.get("remember")) is None else own):
+            return False
+        self.conversations()
+        if not isinstance(scope.session_id, str) or not scope.session_id:
+            raise ValueError(f"A session_id is non-empty text, not {scope.session_id!r:.100}.")
+        if options.get("history"):
+            raise ValueError(
+                "A remembered conversation has its own history. Leave out history=, or pass "
+                "remember=False."
+            )
+        return True
 
     async def open_scope(self, info: RunInfo, deps: Any) -> Scope:
         """Return the scope of a stored run."""
-        tenant = await self._pipeline.tenants.resolve(info.tenant_id)
-        return Scope(
+        tenant = await self.pipeline.tenants.resolve(info.tenant_id)
+        scope = Scope(
             tenant, info.user, info.roles, deps, info.session_id, info.metadata, info.run_id
         )
+        scope.output, scope.hide_errors = self.output_of(info), info.hide_errors
+        return scope
 
-    async def ask(self, scope: Scope, state: RunState, emit: Emit | None) -> ChatResponse:
-        scope.update_tenant(await self._pipeline.tenants.resolve(scope.tenant.id))
-        view, messages = await scope.visible_tools(), state.messages
-        specs, search = self._selection.offer(view, state)
-        if self._instructions or scope.tenant.has_instructions:
+    def output_of(self, info: RunInfo) -> OutputFormat | None:
+        own = self._settings.output
+        if not info.output or (own and own.stored == info.output):
+            return own if info.output else None
+        return format_of_stored(info.output)
+
+    async def response(self, state: RunState, output: OutputFormat | None) -> AgentResponse:
+        """Return a run's response, with its typed answer and its conversation."""
+        response = state.to_response()
+        if output and response.status == "done":
+            response = attrs.evolve(response, output=output.value_of(response.text))
+        if state.info.remember and state.turn:
+            stored = await self.conversations().read(state.info)
+            response = attrs.evolve(response, messages=[*stored.summary, *stored.messages])
+        return response
+
+    # Asking the model
+
+    async def ask(self, scope: Scope, state: RunState) -> ChatResponse:
+        scope.update_tenant(await self.pipeline.tenants.resolve(scope.tenant.id))
+        view, info, messages = await scope.visible_tools(), state.info, state.messages
+        stored, system = _NOT_STORED, _NO_MESSAGES
+        if info.remember:
+            stored = await self.conversations().read(info, version=state.version)
+            messages = stored.messages
+        if self._settings.instructions or scope.tenant.has_instructions:
             system = await self._system_messages(scope)
-            if messages[0].role == "system":
-                system, messages = joined_system_messages([*system, messages[0]]), messages[1:]
-            messages = (*system, *messages)
-        ask = functools.partial(self._models.ask, scope, specs, search, emit)
-        reply = await ask_until_it_fits(ask, messages, search)
-        if specs and is_call_in_text(reply, view, search) and self._models.expects_calls(scope):
+        if messages[0].role == "system":
+            system, messages = tuple(joined_system_messages([*system, messages[0]])), messages[1:]
+        specs, search = self._selection.offer(view, info, stored.summary + messages)
+        ask = functools.partial(self._models.ask, scope, self._accounts, specs, search)
+
+        summarizer = Summarizer(
+            functools.partial(self._models.ask_for_text, scope, self._accounts), search
+        )
+        store = functools.partial(self._store_summary, info, stored) if info.remember else None
+        compaction = Compaction(stored.summary, messages, search, summarizer, store)
+        if limit := self._settings.context_tokens:
+            answer = [scope.output.tool.spec] if scope.output and scope.output.tool else []
+            await compaction.fit(limit - tokens.estimate(system, [*specs, *answer]))
+        reply = await compaction.ask(lambda shown: ask(system + shown))
+
+        if scope.output and scope.output.tool:
+            report = functools.partial(scope.report, "A validator of output= raised.")
+            reply = scope.output.check_reply(reply, report)
+        elif specs and is_call_in_text(reply, view, search) and self._models.expects_calls(scope):
             choice = attrs.evolve(reply.choice, finish_reason="malformed_call")
-            return attrs.evolve(reply, choice=choice)
-        return reply
+            reply = attrs.evolve(reply, choice=choice)
+        if info.remember or scope.outer:
+            reply = _with_new_call_ids(reply, messages)
+        if summarizer.usage is not NO_USAGE:
+            reply = attrs.evolve(reply, usage=reply.usage + summarizer.usage)
+        if scope.emit and scope.is_detailed:
+            scope.emit(ModelReplied(reply.choice.message, reply.usage, reply.model))
+        return compaction.recorded_in(reply)
+
+    async def _store_summary(
+        self, info: RunInfo, read: Conversation, summary: Sequence[ChatMessage], covered: int
+    ) -> None:
+        await self.conversations().summarize(info, summary, read.first + covered)
+
+    async def _system_messages(self, scope: Scope) -> tuple[ChatMessage, ...]:
+        own: Any = self._settings.instructions
+        if callable(own):
+            slots = [(self._instruction_threads, scope.tenant.id)]
+            late = f"instructions= has not returned within {INSTRUCTIONS_SECONDS} s."
+            async with deadline(INSTRUCTIONS_SECONDS, late):
+                own = await call_in_slots(own, scope.context(), slots=slots)
+            if not isinstance(own, str | None):
+                raise TypeError(f"instructions= must return text, not {type(own).__name__}.")
+        text = "\n\n".join(filter(None, [own, *scope.tenant.instructions()]))
+        return (ChatMessage("system", scope.mask(text)),) if text else ()
+
+    # Making calls
 
     async def call(
         self,
         scope: Scope,
         state: RunState,
         positions: Iterable[int],
-        emit: Emit | None,
         results: dict[int, ToolResult],
     ) -> None:
         """Run open calls, and put their results in `results`, even if it is cancelled."""
-        scope.update_tenant(await self._pipeline.tenants.resolve(scope.tenant.id))
-        calls = state.calls
-        view = None
+        scope.update_tenant(await self.pipeline.tenants.resolve(scope.tenant.id))
+        calls, emit, view = state.calls, scope.emit, None
         if emit or any(map(self._selection.may_be_search, calls)):
             view = await scope.visible_tools()
         records = {place: self._record(scope, state, place, view, emit) for place in positions}
@@ -133,12 +284,14 @@ class StepRunner:
             waiting = _waiting_positions(state, records)
         outage = None
         try:
-            await run_all(self._pipeline, records, groups, waiting)
+            await run_all(self.pipeline, records, groups, waiting)
+            if len(records) > 1:
+                _share_results(records.values())
         finally:
             for place, record in records.items():
                 if not (result := record.result):
                     continue
-                if self._store and isinstance(result.exception, HostOutage):
+                if self.pipeline.run_store and isinstance(result.exception, HostOutage):
                     outage = result.exception.error  # The call stays open for a resume.
                 else:
                     results[place] = result
@@ -146,24 +299,12 @@ class StepRunner:
             raise outage
 
     async def startable(self, state: RunState) -> list[int]:
-        tenant = await self._pipeline.tenants.resolve(state.info.tenant_id)
+        tenant = await self.pipeline.tenants.resolve(state.info.tenant_id)
         unanswered = {place for place, answer in enumerate(state.answers) if answer is None}
         for batches in serial_batches(tenant.catalog, [call.name for call in state.calls]):
             open_batches = [batch for batch in batches if unanswered.intersection(batch)]
             unanswered.difference_update(*open_batches[1:])
         return sorted(unanswered)
-
-    async def _system_messages(self, scope: Scope) -> list[ChatMessage]:
-        own: Any = self._instructions
-        if callable(own):
-            slots = [(self._instruction_threads, scope.tenant.id)]
-            late = f"instructions= has not returned within {INSTRUCTIONS_SECONDS} s."
-            async with deadline(INSTRUCTIONS_SECONDS, late):
-                own = await call_in_slots(own, scope.context(), slots=slots)
-            if not isinstance(own, str | None):
-                raise TypeError(f"instructions= must return text, not {type(own).__name__}.")
-        text = "\n\n".join(filter(None, [own, *scope.tenant.instructions()]))
-        return [ChatMessage("system", scope.mask(text))] if text else []
 
     def _record(
         self, scope: Scope, state: RunState, place: int, view: ToolView | None, emit: Emit | None
@@ -171,7 +312,7 @@ class StepRunner:
         call = state.calls[place]
         # The key never comes from the model's ids, which it may repeat or change.
         key = f"{state.info.run_id}-{state.turn}-{place}"
-        limit = self._pipeline.limits.result_chars
+        limit = self.pipeline.limits.result_chars
         record = CallRecord(
             scope, call.id, call.written_name or call.name, call.arguments, key, limit
         )
@@ -179,6 +320,10 @@ class StepRunner:
         record.is_checked = type(call.arguments) is dict  # The loop has read them.
         if view and (search := self._selection.search_tool(view)) and search.name == call.name:
             record.agent_tool = search
+        if scope.output and call.fault and call.name == OUTPUT_TOOL:
+            record.agent_tool = scope.output.tool
+        if scope.adopt:
+            scope.adopt(record)
         if view and emit:
             tool = view.find(call.name)
             shown = attrs.evolve(call, name=tool.name) if tool else call
@@ -186,6 +331,30 @@ class StepRunner:
             record.on_progress = ProgressRelay(functools.partial(_progress, emit, shown), record)
             record.on_result = lambda result: emit(CallFinished(result))
         return record
+
+
+def _check_prompt_fits(prompt: ChatMessage, limit: int) -> None:
+    """Refuse it before it is stored, so that it does not burden the rest of its conversation."""
+    if (size := tokens.estimate([prompt])) > limit:
+        raise ContextTooLongError(
+            f"This message does not fit: it takes about {size:,} tokens, and context_tokens is "
+            f"{limit:,}. Shorten it, or raise context_tokens."
+        )
+
+
+def _with_new_call_ids(reply: ChatResponse, earlier: Sequence[ChatMessage]) -> ChatResponse:
+    """Replace the ids that other runs of a conversation, or a sub-agent's parent, may have used."""
+    said = reply.choice.message
+    if not said.tool_calls:
+        return reply
+    taken = {call.id for message in earlier for call in message.tool_calls}
+    calls = []
+    for call in said.tool_calls:
+        # A short id is a counter, which may start again with each reply.
+        is_unique = isinstance(call.id, str) and len(call.id) > 8 and call.id not in taken
+        calls.append(call if is_unique else attrs.evolve(call, id=f"call_{new_id()[:24]}"))
+    said = attrs.evolve(said, tool_calls=calls)
+    return attrs.evolve(reply, choice=attrs.evolve(reply.choice, message=said))
 
 
 def traced(state: RunState, span: telemetry.Span) -> RunState:
@@ -202,6 +371,16 @@ def _progress(
     emit(CallProgress(call, done, total, message))
 
 
+def _share_results(records: Collection[CallRecord]) -> None:
+    """Of two calls that have joined one approval, the later one finds the other still running."""
+    ended = {r.key: r.result for r in records if r.result and r.result.error_kind != "in_progress"}
+    for record in records:
+        if record.result and record.result.error_kind == "in_progress" and record.key in ended:
+            metadata = {**ended[record.key].metadata, "joined": True, "replayed": True}
+            shared = record.encode(with_fields(ended[record.key], metadata=metadata))
+            record.deliver(with_notes(shared))
+
+
 def _waiting_positions(state: RunState, running: Mapping[int, object]) -> list[int]:
     answers = [
         (place, answer) for place, answer in enumerate(state.answers) if place not in running
@@ -213,7 +392,8 @@ def _waiting_positions(state: RunState, running: Mapping[int, object]) -> list[i
 class Steps:
     """What an agent does in each step of its loop. Get it as `agent.steps`.
 
-    A run's `deps` is never stored in its state, so give it to every step.
+    A run's `deps` is never stored in its state, so give it to every step. A run that is
+    remembered must be saved to the run store before each step.
     """
 
     def __init__(self, runner: StepRunner) -> None:
@@ -224,7 +404,8 @@ class Steps:
     ) -> RunState:
         """The first state of a run. An unknown tenant, or one with broken settings, raises."""
         check_options("Steps.start", options, RUN_OPTIONS)
-        scope, state = await self._runner.start(prompt, options, run_id)
+        scope = await self._runner.pipeline.open_scope(options)
+        state = await self._runner.start(scope, prompt, options, run_id)
         with telemetry.run_span(scope, None) as span:
             return traced(state, span)
 
@@ -233,8 +414,10 @@ class Steps:
     ) -> ChatResponse:
         """Do an `AskModel` step. With `emit`, the reply is streamed."""
         scope = await self._runner.open_scope(state.info, deps)
-        with telemetry.within_run(state.info.traceparent):
-            return await self._runner.ask(scope, state, emit)
+        scope.emit = emit
+        async with self._runner.turn(state, keep=True):
+            with telemetry.within_run(state.info.traceparent):
+                return await self._runner.ask(scope, state)
 
     async def call(
         self,
@@ -247,9 +430,25 @@ class Steps:
         """Do a `RunCalls` step, or a part of one."""
         results: dict[int, ToolResult] = {}
         scope = await self._runner.open_scope(state.info, deps)
-        with telemetry.within_run(state.info.traceparent):
-            await self._runner.call(scope, state, positions, emit, results)
+        scope.emit = emit
+        async with self._runner.turn(state, keep=True):
+            with telemetry.within_run(state.info.traceparent):
+                await self._runner.call(scope, state, positions, results)
         return results
+
+    async def take_turn(self, state: RunState) -> bool:
+        """Queue a run behind its conversation's earlier ones, and tell whether its turn has come.
+
+        `ask` and `call` wait for that. A driver that must not wait asks this first.
+        """
+        if not state.info.remember:
+            return True
+        return not await self._runner.conversations().take_turn(state, lease=TURN_SECONDS)
+
+    async def response(self, state: RunState, *, output: Any = None) -> AgentResponse:
+        """Like `state.to_response()`, with the typed `output` and the remembered messages."""
+        known = self._runner.output_of(state.info) if output is None else format_of_type(output)
+        return await self._runner.response(state, known)
 
     async def startable(self, state: RunState) -> list[int]:
         """The open calls that follow no other open call of their `serial` group.

@@ -9,7 +9,7 @@ import attrs
 from pydantic import Field
 
 from ciel._agent.loop import FROM_CIEL
-from ciel._agent.state import RunState
+from ciel._agent.state import RunInfo
 from ciel._calls.scope import Scope
 from ciel._tenants.catalog import ToolView
 from ciel._tools.tool import Tool, tool
@@ -20,6 +20,9 @@ from ciel._values.spec import ToolSpec
 
 MOST_SUGGESTED = 16
 MOST_FOUND = 8
+
+_MOST_RECALLED = 64
+_FOUND = "You can now call:"
 
 
 class ToolSelection:
@@ -51,10 +54,11 @@ class ToolSelection:
             )
         return search
 
+    def is_needed(self, scope: Scope) -> bool:
+        return len(scope.tenant.catalog.tools) > self._max_tools
+
     async def suggest(self, scope: Scope, messages: Sequence[ChatMessage]) -> tuple[str, ...]:
         """Return the names of the tools that best match the end of a conversation."""
-        if len(scope.tenant.catalog.tools) <= self._max_tools:
-            return ()
         view, limit = await scope.visible_tools(), min(MOST_SUGGESTED, self._max_tools // 2)
         if len(view.tools) <= self._max_tools:
             return ()
@@ -67,16 +71,16 @@ class ToolSelection:
         return tuple([tool.name for tool in tools])
 
     def offer(
-        self, view: ToolView, state: RunState
+        self, view: ToolView, info: RunInfo, messages: Sequence[ChatMessage]
     ) -> tuple[tuple[ToolSpec, ...], ToolSearch | None]:
         """Return the tools to offer in a run's next request, and what a search could add."""
         search_tool = self.search_tool(view)
         if search_tool is None:
             return view.wire_specs, None
-        suggested = list(filter(None, map(view.find, state.info.suggested)))
+        suggested = list(filter(None, map(view.find, info.suggested)))
         names = tuple([tool.spec.wire_name for tool in suggested])
         search = ToolSearch(search_tool.name, view.wire_specs, names)
-        found = list(filter(None, map(view.find, _names_in(state.messages, search))))
+        found = list(filter(None, map(view.find, _names_in(messages, search))))
         offered = dict.fromkeys([*suggested, *found])  # New ones go last, which keeps caches warm.
         by_priority = list(dict.fromkeys([*reversed(found), *suggested]))
         for surplus in by_priority[self._max_tools - 1 :]:
@@ -95,7 +99,20 @@ class ToolSelection:
         lines = [
             f"- {t.spec.wire_name}: {' '.join(t.spec.description.split())[:200]}" for t in found
         ]
-        return "\n".join(["You can now call:", *lines]) if lines else "None match. Try other words."
+        return "\n".join([_FOUND, *lines]) if lines else "None match. Try other words."
+
+
+def recalled_search(messages: Sequence[ChatMessage], search: ToolSearch) -> list[ChatMessage]:
+    """Return a search and its result that keep the tools of these messages on offer."""
+    known = {spec.name for spec in search.tools}
+    latest_first = dict.fromkeys(reversed(list(_names_in(messages, search))))
+    names = [name for name in latest_first if name in known][:_MOST_RECALLED]
+    if not names:
+        return []
+    call = ToolCall("call_earlier_searches", search.name, {"query": "the tools used so far"})
+    text = "\n".join([_FOUND, *[f"- {name}: found earlier" for name in reversed(names)]])
+    result = ChatMessage("tool", text, tool_call_id=call.id, name=search.name)
+    return [ChatMessage("assistant", "", (call,)), result]
 
 
 def _names_in(messages: Sequence[ChatMessage], search: ToolSearch) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Asking a tool's rule and the approver about a call. Whatever goes wrong, the answer is no."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, Self
 
 import attrs
@@ -9,9 +9,12 @@ import attrs
 from ciel._aio.slots import NoFreeThread, Slots, call_in_slots
 from ciel._aio.tasks import must_propagate
 from ciel._tools.tool import Approval, Call
+from ciel._values.arguments import preview
 from ciel._values.errors import log_failure
 from ciel._values.markers import public
-from ciel._values.result import ToolResult
+from ciel._values.result import PROVISIONAL, ToolResult, with_fields
+
+NO_ERROR = "This is not an error, and the call must not be repeated: its result will follow."
 
 
 @public("ciel")
@@ -24,13 +27,26 @@ class Decision:
     by: str | None = attrs.field(default=None, kw_only=True)
     id: str | None = attrs.field(default=None, kw_only=True)
     idempotency_key: str | None = attrs.field(default=None, kw_only=True)
+    arguments: Mapping[str, Any] | None = attrs.field(
+        default=None, kw_only=True, repr=False, hash=False
+    )
 
     @classmethod
     def approve(
-        cls, *, by: str | None = None, id: str | None = None, idempotency_key: str | None = None
+        cls,
+        *,
+        by: str | None = None,
+        id: str | None = None,
+        idempotency_key: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Let the call run. With `idempotency_key`, it runs as the earlier call of that key."""
-        return cls("approve", by=by, id=id, idempotency_key=idempotency_key)
+        """Let the call run. With `idempotency_key`, it runs as the earlier call of that key.
+
+        `arguments` are laid over the requested ones. The call is then validated and meets policy
+        again.
+        """
+        edits = dict(arguments) if arguments else None
+        return cls("approve", by=by, id=id, idempotency_key=idempotency_key, arguments=edits)
 
     @classmethod
     def deny(
@@ -89,13 +105,25 @@ def refusal(call: Call, decision: Decision) -> ToolResult:
     """Return the outcome of a call that was not approved."""
     if decision.verdict == "wait":
         return ToolResult(
-            error="The tool has not run: the call is waiting for a person's approval.",
+            error=f"The tool has not run: the call is waiting for a person's approval. {NO_ERROR}",
             error_kind="approval_pending",
             metadata={**audit_fields(decision), "arguments": call.masked_arguments},
         )
     reason = str(decision.reason or "it was not approved")
     error = f"The tool did not run: {reason.rstrip('.')}."
     return ToolResult(error=error, error_kind="denied", metadata=audit_fields(decision))
+
+
+def with_notes(result: ToolResult) -> ToolResult:
+    """Tell the model what became of its call on the way, whatever middleware made of the result."""
+    notes = []
+    if result.metadata.get("joined"):
+        notes.append("This call was identical to an earlier one, and the two ran only once.")
+    if edits := result.metadata.get("edited_arguments"):
+        notes.append(f"The approver changed these arguments: {preview(edits, 2000)}.")
+    if not notes or result.error_kind in PROVISIONAL:
+        return result
+    return with_fields(result, text="\n".join([*notes, result.text]))
 
 
 def audit_fields(decision: Decision) -> dict[str, Any]:

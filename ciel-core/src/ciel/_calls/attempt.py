@@ -16,6 +16,7 @@ from typing import Any
 from ciel._aio import tasks
 from ciel._aio.background import run_in_background
 from ciel._aio.threads import Job
+from ciel._calls.approval import NO_ERROR
 from ciel._calls.injection import Injector
 from ciel._calls.iterators import drain_on_this_loop
 from ciel._calls.journal import HostOutage
@@ -24,7 +25,8 @@ from ciel._calls.scope import CallRecord
 from ciel._tenants.resolver import TenantResolver
 from ciel._tools.tool import Tool, binding_of
 from ciel._values.context import Context
-from ciel._values.encoding import Encoder, QuickEncoder, TooSlowForLoop, drained
+from ciel._values.deferred import Deferred
+from ciel._values.encoding import Encoder, QuickEncoder, TooSlowForLoop, digest_of, drained
 from ciel._values.errors import ToolError, ToolUnavailable, innermost
 from ciel._values.result import (
     PROVISIONAL,
@@ -32,6 +34,7 @@ from ciel._values.result import (
     RESERVED_KEYS,
     ErrorKind,
     ToolResult,
+    failure,
     with_fields,
 )
 
@@ -80,7 +83,9 @@ class Attempt:
         injector: Injector,
         tenants: TenantResolver,
         nested: NestedCalls | None,
+        can_defer: bool,
     ) -> None:
+        self._can_defer = can_defer
         self._record = record
         self._tool = tool
         self._binding = binding_of(tool)
@@ -299,7 +304,28 @@ class Attempt:
         value = value if type(value) in _PLAIN_TYPES else drain(value)
         return self._encode(value, Encoder(self._record.scope.mask, drain=drain))
 
+    def _waiting_for(self, deferred: Deferred) -> ToolResult:
+        record = self._record
+        reason = record.why_it_cannot_wait if self._can_defer else "that needs the ledger"
+        if reason:
+            text = f"The tool has begun its work, but cannot wait for the result: {reason}."
+            return failure("outcome_unknown", text)
+        metadata = {
+            "result_id": digest_of([record.key, "result"])[:16],
+            "arguments": record.call().masked_arguments,
+        }
+        if not record.keyed:  # Only with this key can the caller ask for the result later.
+            metadata["idempotency_key"] = record.key
+        return ToolResult(
+            output=deferred.data,
+            error=f"The tool has begun its work, and the call is waiting for it to end. {NO_ERROR}",
+            error_kind="result_pending",
+            metadata=metadata,
+        )
+
     def _encode(self, value: Any, encoder: Encoder) -> ToolResult:
+        if isinstance(value, Deferred):
+            return self._record.encode(self._waiting_for(value), encoder)
         if not isinstance(value, ToolResult):
             return self._record.encode(value, encoder)
         if value.error_kind in (*REFUSALS, "busy") and self._has_made_nested_calls():

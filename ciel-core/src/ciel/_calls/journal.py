@@ -30,6 +30,9 @@ class CallJournal(Protocol):
     - `async suspended_key(call)` returns the idempotency key of the suspended call that this one
       repeats: one with its key or, if it has none, an equal one. Without this method, only a call
       with a key can be suspended.
+
+    A tool can return `Deferred` only if the journal has `async defer(call, result)`. It is called
+    in place of `settle`, and later claims get that result until the real one has been supplied.
     """
 
     async def review(self, call: Call) -> Decision:

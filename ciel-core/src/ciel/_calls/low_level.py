@@ -142,7 +142,8 @@ class DefaultToolDispatcher:
         pipeline = self._admit(options.get("tenant_id"))
         scope, limit = await pipeline.open_scope(options), pipeline.limits.result_chars
         unique = with_unique_ids(as_tool_calls(calls), frozenset())
-        most, records = pipeline.limits.calls_per_dispatch or len(unique), []
+        # A host's own batch is capped only if the config sets the key.
+        most, records = scope.tenant.calls_per_reply or len(unique), []
         for call in unique[:most]:
             record = CallRecord(
                 scope, call.id, call.written_name or call.name, call.arguments, new_id(), limit

@@ -15,27 +15,33 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Awaitable, Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 
 from ciel._aio.slots import Slots
 from ciel._aio.tasks import keep, resolve
-from ciel._calls.journal import CallJournal, HostOutage, is_open
+from ciel._calls.approval import NO_ERROR
+from ciel._calls.journal import HostOutage, is_open
 from ciel._calls.scope import CallRecord, Phase
 from ciel._tools.tool import Tool, is_repeatable, prefix_of
 from ciel._values.arguments import InvalidArguments, read_arguments
+from ciel._values.chat import NO_USAGE
 from ciel._values.context import Arguments
 from ciel._values.encoding import digest_of
-from ciel._values.errors import CielError
+from ciel._values.errors import CielError, ToolError
 from ciel._values.names import wire_name
 from ciel._values.response import pending_calls
-from ciel._values.result import ToolResult
+from ciel._values.result import SUB_AGENT_USAGE, ErrorKind, ToolResult, sub_agent_usage
+
+if TYPE_CHECKING:
+    from ciel._calls.pipeline import Pipeline
 
 MAX_DEPTH = 8
 MAX_NESTED_CALLS = 10_000
 
+_TOO_DEEP = f"calls are nested over the limit of {MAX_DEPTH} levels"
 _POLL_SECONDS = 1
 _MOST_AT_ONCE = 128  # More would wait in the journal's queue until their deadlines had passed.
 
@@ -59,15 +65,15 @@ class NestedCalls:
         self,
         parent: CallRecord,
         tool: Tool,
-        run: Callable[[CallRecord], Awaitable[ToolResult]],
+        pipeline: Pipeline,
         slots: Slots,
-        journal: CallJournal | None,
     ) -> None:
-        self._parent = parent
+        self.parent = parent
+        self.pipeline = pipeline
         self._tool = tool
-        self._run = run
         self._slots = slots
-        self._journal = journal
+        self._journal = pipeline.journal
+        self._adopted: list[CallRecord] = []
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._running: dict[asyncio.Task[ToolResult], CallRecord] = {}
@@ -100,14 +106,14 @@ class NestedCalls:
             raise TypeError(f"A tool is called by its name, not by {name!r}. Pass tool.name.")
         if self._is_closed and self._waiting:
             await self._wait_to_be_stopped()
-        if self._is_closed or self._parent.phase is Phase.ENDED:
+        if self._is_closed or self.parent.phase is Phase.ENDED:
             raise CielError("This tool's call has ended, so it cannot call other tools any more.")
 
         self.is_used = True
         digest = _digest(arguments)
         nested_key = self._key(name, digest, key)
-        if self._parent.nested_answers and nested_key in self._parent.nested_answers:
-            return self._parent.nested_answers[nested_key]
+        if self.parent.nested_answers and nested_key in self.parent.nested_answers:
+            return self.parent.nested_answers[nested_key]
         if nested_key in self._with_own_key:
             first_digest, record, task = self._with_own_key[nested_key]
             if first_digest != digest:
@@ -119,6 +125,38 @@ class NestedCalls:
                 self._with_own_key[nested_key] = digest, record, task
         return await self._answer(record, task)
 
+    def begin_sub_run(self) -> None:
+        """Prepare for a sub-agent, which runs the calls that it has had adopted by itself."""
+        if self.parent.depth >= MAX_DEPTH:
+            raise ToolError(f"The agent did not run: {_TOO_DEEP}.")
+        self.is_used = True
+        self._give_up_slot()
+
+    def adopt(self, record: CallRecord) -> None:
+        record.parent, record.depth = self.parent, self.parent.depth + 1
+        record.must_be_recorded = True
+        record.why_it_cannot_wait = self._why_nested_calls_cannot_wait()
+        _apply_limits(record)
+        self._adopted.append(record)
+
+    def note_outage(self, error: Exception) -> None:
+        if not self._why_nested_calls_cannot_wait():
+            self._waiting.append(self.parent.fail("failed", "", HostOutage(error)))
+
+    async def end_sub_run(self, results: Sequence[ToolResult] = ()) -> None:
+        """Return if the sub-agent waits for nothing, and otherwise have the tool stopped."""
+        self._take_in_adopted()
+        self.may_still_run |= any(result.error_kind == "outcome_unknown" for result in results)
+        if self._waiting:
+            self._suspend_if_idle()
+            await self._wait_to_be_stopped()
+
+    def _take_in_adopted(self) -> None:
+        for record in {record.key: record for record in self._adopted}.values():
+            if record.result and is_open(record.result) and record.why_it_cannot_wait is None:
+                self._waiting.append(record.result)
+        self._adopted.clear()
+
     def when_suspended(self, callback: Callable[[], None]) -> None:
         self._on_suspended = callback
         self._suspend_if_idle()
@@ -129,6 +167,9 @@ class NestedCalls:
         for task, record in self._running.items():
             record.must_be_recorded = False  # The parent will never see this answer.
             task.cancel()
+        for record in self._adopted:
+            record.must_be_recorded = False
+        self._take_in_adopted()
         for parked in self._parked:
             parked.cancel()
         return list(self._running)
@@ -138,22 +179,23 @@ class NestedCalls:
         for result in self._waiting:
             if isinstance(result.exception, HostOutage):
                 text = "The tool stopped: a call that it made could not be checked or recorded."
-                return self._parent.fail("failed", text, result.exception)
+                return self.parent.fail("failed", text, result.exception)
         pending = [call for result in self._waiting for call in pending_calls(result)]
         if pending:
             names = ", ".join(dict.fromkeys(call.tool for call in pending))
+            is_deferred = all(call.kind == "result" for call in pending)
             metadata = {
-                "approval_id": pending[0].id,
+                "result_id" if is_deferred else "approval_id": pending[0].id,
                 "arguments": pending[0].arguments,
                 "pending": [attrs.asdict(call) for call in pending],
             }
-            text = f"The tool has not finished: its call of {names} waits for a person's approval."
-            return self._parent.encode(
-                ToolResult(error=text, error_kind="approval_pending", metadata=metadata)
-            )
+            what = "its result" if is_deferred else "a person's approval"
+            text = f"The tool has not finished: its call of {names} waits for {what}. {NO_ERROR}"
+            kind: ErrorKind = "result_pending" if is_deferred else "approval_pending"
+            return self.parent.encode(ToolResult(error=text, error_kind=kind, metadata=metadata))
         if self._waiting:
             text = "The tool has not finished: a call that it made has no result yet."
-            return self._parent.fail("in_progress", text)
+            return self.parent.fail("in_progress", text)
         return None
 
     def _key(self, name: str, digest: str, own_key: str | None) -> str:
@@ -163,10 +205,10 @@ class NestedCalls:
             same = f"{wire_name(name)} {digest}"
             self._occurrences[same] = self._occurrences.get(same, 0) + 1
             which = [wire_name(name), digest, self._occurrences[same]]
-        return "ciel-nested-" + digest_of([self._parent.key, self._parent.scope.user, which])[:32]
+        return "ciel-nested-" + digest_of([self.parent.key, self.parent.scope.user, which])[:32]
 
     def _new_record(self, name: str, arguments: Arguments, key: str) -> CallRecord:
-        parent = self._parent
+        parent = self.parent
         record = parent.new_child(f"call_{key[-32:]}", self._full_name(name), arguments, key)
         record.keyed = record.must_be_recorded = is_repeatable(self._tool)
         record.why_it_cannot_wait = self._why_nested_calls_cannot_wait()
@@ -174,7 +216,7 @@ class NestedCalls:
 
     def _full_name(self, name: str) -> str:
         """In a prefixed toolset, a sibling's old name must not reach another toolset's tool."""
-        toolset, catalog = self._tool.toolset, self._parent.scope.tenant.catalog
+        toolset, catalog = self._tool.toolset, self.parent.scope.tenant.catalog
         if toolset and (prefix := prefix_of(toolset)):
             is_static_sibling = any(tool.name == prefix + name for tool in toolset.tools)
             if is_static_sibling or (toolset.discover and catalog.has(prefix + name)):
@@ -182,7 +224,7 @@ class NestedCalls:
         return name
 
     def _why_nested_calls_cannot_wait(self) -> str | None:
-        parent = self._parent
+        parent = self.parent
         if not is_repeatable(self._tool):
             return (
                 f"{self._tool.name!r}, which called it, would have to start again, but is "
@@ -206,15 +248,8 @@ class NestedCalls:
         return task
 
     async def _run_within_limits(self, record: CallRecord) -> ToolResult:
-        root = record
-        while root.parent:
-            root = root.parent
-        root.nested_count += 1
-        if record.depth > MAX_DEPTH:
-            record.denial = f"calls are nested over the limit of {MAX_DEPTH} levels"
-        elif root.nested_count > MAX_NESTED_CALLS:
-            record.denial = f"one call may make at most {MAX_NESTED_CALLS:,} nested calls"
-        return await self._run(record)
+        _apply_limits(record)
+        return await self.pipeline.run(record)
 
     def _on_ended(self, task: asyncio.Task[ToolResult]) -> None:
         record = self._running.pop(task)
@@ -226,11 +261,13 @@ class NestedCalls:
             self._waiting.append(record.fail("in_progress", "Its result is not yet stored."))
         elif result := record.result:
             self.may_still_run |= result.error_kind == "outcome_unknown"
+            if SUB_AGENT_USAGE in result.metadata:
+                self.parent.add_usage(record.key, sub_agent_usage([result], NO_USAGE))
             if is_open(result) and record.why_it_cannot_wait is None:
                 self._waiting.append(result)
             elif self._tool.retries and (not self._is_closed or _must_not_repeat(record)):
-                self._parent.nested_answers = self._parent.nested_answers or {}
-                self._parent.nested_answers[record.key] = result
+                self.parent.nested_answers = self.parent.nested_answers or {}
+                self.parent.nested_answers[record.key] = result
         self._suspend_if_idle()
 
     def _pass_turn_on(self, ended: CallRecord) -> None:
@@ -271,13 +308,13 @@ class NestedCalls:
         raise asyncio.CancelledError
 
     def _give_up_slot(self) -> None:
-        parent, slot = self._parent, (self._slots, self._parent.scope.tenant.id)
+        parent, slot = self.parent, (self._slots, self.parent.scope.tenant.id)
         if slot in parent.slots:
             parent.slots = tuple(held for held in parent.slots if held != slot)
             self._slots.release(slot[1])
 
     async def take_slot_back(self) -> None:
-        parent, slot = self._parent, (self._slots, self._parent.scope.tenant.id)
+        parent, slot = self.parent, (self._slots, self.parent.scope.tenant.id)
         if self._running or self._is_taking_slot or slot in parent.slots:
             return
         self._is_taking_slot = True
@@ -288,6 +325,17 @@ class NestedCalls:
                     self._give_up_slot()
         finally:
             self._is_taking_slot = False
+
+
+def _apply_limits(record: CallRecord) -> None:
+    root = record
+    while root.parent:
+        root = root.parent
+    root.nested_count += 1
+    if record.depth > MAX_DEPTH:
+        record.denial = _TOO_DEEP
+    elif root.nested_count > MAX_NESTED_CALLS:
+        record.denial = f"one call may make at most {MAX_NESTED_CALLS:,} nested calls"
 
 
 def _must_not_repeat(record: CallRecord) -> bool:

@@ -1,7 +1,7 @@
 """The way of every call, from a name and arguments to one result. It reads from top to bottom.
 
-    find → validate → turn → middleware → approve → slot → claim → invoke, mask, encode, cap
-         → (back out through middleware) → settle → observers
+    find → validate → turn → middleware → approve → slot → claim → count
+         → invoke, mask, encode, cap → (back out through middleware) → settle → observers
 
 The rules:
 
@@ -12,11 +12,14 @@ The rules:
    has left `proceed` running in another task.
 4. The caller is checked again just before the tool starts, since any wait may have outlasted it.
 5. The journal stores only what leaves the pipeline, so it is settled after middleware.
+6. If an approver edits the arguments, the call ends without running, and passes a second time
+   from `validate` on. It keeps its key and its approval.
 """
 
 from __future__ import annotations
 
 import asyncio
+import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -39,24 +42,28 @@ from ciel._calls.journal import (
     unchecked,
     unrecorded,
 )
+from ciel._calls.meter import UsageMeter, required
 from ciel._calls.nested import NestedCalls
 from ciel._calls.scope import CallOptions, CallRecord, Phase, Scope
 from ciel._calls.snapshot import ArgumentsSnapshot, ResultSnapshot
 from ciel._config.config import Config, parsed
+from ciel._config.limits import metered_limits, sets_any
 from ciel._plugins.manager import Plugins, functions_of
 from ciel._tenants.catalog import is_available
 from ciel._tenants.registry import ToolRegistry
 from ciel._tenants.resolver import TenantResolver
 from ciel._tools.tool import Call, Tool, binding_of, is_repeatable
 from ciel._values.arguments import InvalidArguments, copy_checked, read_arguments
+from ciel._values.chat import NO_USAGE
 from ciel._values.context import Arguments, read_roles
-from ciel._values.errors import ToolError, UnknownTenant, describe, log_failure
+from ciel._values.errors import LimitExceeded, ToolError, UnknownTenant, describe, log_failure
 from ciel._values.names import did_you_mean, new_id
 from ciel._values.result import (
     AFTER_MIDDLEWARE,
     AUDIT_KEYS,
     PROVISIONAL,
     REFUSALS,
+    SUB_AGENT_USAGE,
     ToolResult,
     with_fields,
 )
@@ -87,14 +94,16 @@ class Pipeline:
     ) -> None:
         self.limits = parsed(config).limits
         self.journal: CallJournal | None = plugins.ask_one("ciel_call_journal")
+        self.meter: UsageMeter | None = plugins.ask_one("ciel_usage_meter")
+        self.run_store: Any = plugins.ask_one("ciel_run_store")
+        self.prices = parsed(config).prices
         self.ranker: Callable[..., Any] | None = plugins.ask_one("ciel_ranker")
         self.injector = Injector()
         self._middleware = functions_of(plugins, "ciel_middleware")
         self._middleware_names = names_of(self._middleware)
         self._observers = functions_of(plugins, "ciel_observer")
-        self._approver = approver or (
-            approval.leave_to_journal if self.journal else approval.deny_for_lack_of_approver
-        )
+        self._approver = approver
+        self._outer_approver: Approver | None = None
         self._slots = Slots(self.limits.calls_per_tenant)
         self._approver_threads = Slots(self.limits.calls_per_tenant)
         self._parent_threads = Slots(max(self.limits.calls_per_tenant, _FEWEST_PARENT_THREADS))
@@ -102,6 +111,29 @@ class Pipeline:
         self.tenants = TenantResolver(
             registry, config, plugins, toolset_names, self.injector.list_tools
         )
+        layers = (parsed(config).common, *parsed(config).tenants.values())
+        if metered_limits(layer.limits for layer in layers):
+            required(self.meter)
+
+    def under(self, outer: Pipeline) -> Pipeline:
+        """Return this pipeline for a sub-agent: inside another's middleware, and on its ledger."""
+        if outer.tenants is self.tenants:
+            return outer
+        inner = copy.copy(self)
+        inner._stages = Cache(4096)
+        inner._middleware = [*outer._middleware, *self._middleware]
+        inner._middleware_names = names_of(inner._middleware)
+        inner._approver, inner._outer_approver = self._approver or outer._approver, outer._approver
+        inner.meter, inner.prices = outer.meter or self.meter, self.prices | outer.prices
+        own_observers = self._observers
+        if outer.journal:
+            inner.journal, inner.run_store = outer.journal, outer.run_store
+            # The journal that is replaced must not audit calls that it knows nothing of.
+            own_observers = [
+                o for o in own_observers if getattr(o, "__self__", o) is not self.journal
+            ]
+        inner._observers = [*outer._observers, *own_observers]
+        return inner
 
     # The entrance
 
@@ -145,6 +177,8 @@ class Pipeline:
                 or (await self._wait_for_turn(record.turn) if record.turn else None)
                 or await (self._run_middleware if self._middleware else self._run_stages)(record)
             )
+            if record.approval:
+                result = approval.with_notes(await self._run_edited(record) or result)
         except asyncio.CancelledError:
             # A nested call must be settled before its parent, whose caller may leave earlier.
             await (despite_cancellation if record.parent else before_leaving)(self.cancel(record))
@@ -175,6 +209,7 @@ class Pipeline:
             ),
             (Phase.QUEUED, Pipeline._take_slot, True),
             (Phase.CLAIMING, Pipeline._claim, self.journal),
+            (Phase.CLAIMING, Pipeline._count, self.meter),
             (Phase.RUNNING, Pipeline._invoke, True),
         ]
         return self._stages.put(tool, [(phase, stage) for phase, stage, on in stages if on])
@@ -196,14 +231,23 @@ class Pipeline:
             return await self._refuse_unknown_tool(record)
         if tool.toolset:
             record.scope.tenant.settings(tool.toolset)  # Broken settings raise here.
+        if record.scope.tenant.limits or record.scope.outer:
+            self._check_meter(record.scope)
         if record.denial:
             return record.deny(record.denial)
         return record.fail("invalid_arguments", record.fault) if record.fault else None
+
+    def _check_meter(self, scope: Scope) -> None:
+        if sets_any(scope.limits(), "calls_per_minute"):
+            required(self.meter)
 
     async def _resolve_tenant_again(self, record: CallRecord) -> ToolResult | None:
         scope = record.scope
         try:
             scope.update_tenant(await self.tenants.resolve(scope.tenant.id, record.name))
+            while scope.outer and (tenants := scope.outer_tenants):
+                scope = scope.outer
+                scope.update_tenant(await tenants.resolve(scope.tenant.id))
         except UnknownTenant:
             return record.deny("its tenant no longer exists")
         except Exception as error:
@@ -218,7 +262,9 @@ class Pipeline:
             tool = catalog.find(record.name, toolset)
         if tool is None and record.only_toolset is None:
             tool = catalog.find(record.name)
-        return tool if tool and catalog.allows(tool, record.scope.roles) else None
+        if tool is None or not catalog.allows(tool, record.scope.roles):
+            return None
+        return record.scope.as_outer_policies_allow(tool) if record.scope.outer else tool
 
     async def _refuse_unknown_tool(self, record: CallRecord) -> ToolResult:
         scope, name = record.scope, record.name[:200]
@@ -248,6 +294,22 @@ class Pipeline:
         await turn
         return None
 
+    async def _run_edited(self, record: CallRecord) -> ToolResult | None:
+        """If the approver has changed arguments, validate them and let policy see them."""
+        if not record.edits:
+            return None
+        record.start_again()
+        # The edits go over what the model sent, since middleware must not change a value twice.
+        result = self._validate(record, record.given)
+        edited = {**(record.sent or {}), **record.edits}
+        record.set_arguments(edited, edited)
+        result = result or self._validate(record, edited)
+        if result is None:
+            result = await (self._run_middleware if self._middleware else self._run_stages)(record)
+        if record.is_suspended:
+            return result
+        return with_fields(result, metadata={**result.metadata, **(record.approval or {})})
+
     # Middleware
 
     async def _run_middleware(self, record: CallRecord) -> ToolResult:
@@ -259,7 +321,7 @@ class Pipeline:
         if record.is_final and result.error_kind in (None, outcome.error_kind):
             return outcome
         kind = result.error_kind
-        if record.has_begun and not record.is_suspended and kind in PROVISIONAL:
+        if record.has_begun and kind in PROVISIONAL and outcome.error_kind not in PROVISIONAL:
             kind = "failed"  # The call is over, so a resume could never get further.
         audit = {key: outcome.metadata[key] for key in AUDIT_KEYS if key in outcome.metadata}
         return with_fields(result, error_kind=kind, metadata={**result.metadata, **audit})
@@ -341,9 +403,9 @@ class Pipeline:
 
     async def _approve(self, record: CallRecord) -> ToolResult | None:
         assert record.tool
-        call, rule = record.call(), record.tool.approval
-        decision = await approval.ask_approver(call, rule, self._approver, self._approver_threads)
-        if decision is None:
+        call, rule, approver = record.call(), record.tool.approval, self._approver_of(record)
+        decision = await approval.ask_approver(call, rule, approver, self._approver_threads)
+        if decision is None or (record.edited_from and decision.verdict != "deny"):
             return None
         if decision.verdict == "wait" and (reason := record.why_it_cannot_wait):
             decision = Decision.deny(f"it needs approval, and cannot wait for it: {reason}")
@@ -356,8 +418,25 @@ class Pipeline:
             return record.encode(approval.refusal(call, decision))
         record.approval = approval.audit_fields(decision)
         if decision.idempotency_key:
+            if record.keyed and record.scope.run_id and decision.idempotency_key != record.key:
+                record.approval["joined"] = True
             record.continue_as(decision.idempotency_key)
+        if decision.arguments and record.phase is not Phase.ENDED:
+            record.edits = decision.arguments
+            record.approval["edited_arguments"] = record.encode(dict(decision.arguments)).data
+            return record.fail("in_progress", "The call starts again, with edited arguments.")
         return None
+
+    def _approver_of(self, record: CallRecord) -> Approver:
+        """A sub-agent's own approver does not decide what a toolbox above it has asked about."""
+        approver, outer = self._approver, record.scope.outer
+        while outer and record.tool and self._outer_approver is not approver:
+            if record.tool.name in outer.tenant.static.policy.approval:
+                approver = self._outer_approver
+            outer = outer.outer
+        if approver:
+            return approver
+        return approval.leave_to_journal if self.journal else approval.deny_for_lack_of_approver
 
     async def _check_turn(self, record: CallRecord) -> ToolResult | None:
         """Hold back a call that follows an unfinished one of its `serial` group.
@@ -425,6 +504,23 @@ class Pipeline:
         record.is_final = metadata.pop(AFTER_MIDDLEWARE, -1) == self._middleware_names
         return record.encode(with_fields(stored, metadata=metadata))
 
+    async def _count(self, record: CallRecord) -> ToolResult | None:
+        """Count the call against `calls_per_minute`. One with a stored result never gets here."""
+        limits = record.scope.limits()
+        if not (limits and sets_any(limits, "calls_per_minute")):
+            return None
+        try:
+            await required(self.meter).count_call(record.context(), limits)
+        except LimitExceeded as error:
+            if record.may_have_approval():
+                return record.postpone(str(error).rstrip("."))
+            metadata = {"retry_after": error.retry_after}
+            text = f"The tool did not run. {error}"
+            return record.encode(ToolResult(error=text, error_kind="busy", metadata=metadata))
+        except Exception as error:
+            return unrecorded(record, error)
+        return None
+
     async def _invoke(self, record: CallRecord) -> ToolResult | None:
         """Run the tool, and run it again after a failure if it has retries."""
         outcome, attempts, restarts = None, 0, 0
@@ -437,8 +533,10 @@ class Pipeline:
             tool, nested = record.tool, None
             assert tool
             if binding_of(tool).takes_context:
-                nested = NestedCalls(record, tool, self.run, self._slots, self.journal)
-            record.attempt = attempt = Attempt(record, tool, self.injector, self.tenants, nested)
+                nested = NestedCalls(record, tool, self, self._slots)
+            can_defer = hasattr(self.journal, "defer")
+            attempt = Attempt(record, tool, self.injector, self.tenants, nested, can_defer)
+            record.attempt = attempt
             latest = await attempt.run()
             if attempt.tenant_has_changed:  # The tool has not begun, so check the caller again.
                 restarts += 1
@@ -489,6 +587,9 @@ class Pipeline:
         if record.outcome is None:
             if record.approval and not record.is_suspended:
                 outcome = with_fields(outcome, metadata={**outcome.metadata, **record.approval})
+            if record.sub_agent_usages:
+                used = sum(record.sub_agent_usages.values(), NO_USAGE).to_dict()
+                outcome = with_fields(outcome, metadata={**outcome.metadata, SUB_AGENT_USAGE: used})
             record.outcome = outcome
         record.phase = Phase.ENDED
         record.free_slots()
@@ -553,6 +654,8 @@ class Pipeline:
                 await journal.suspend(call, result)
             elif record.is_suspended or not is_to_store:
                 await journal.release(call)
+            elif result.error_kind == "result_pending" and hasattr(journal, "defer"):
+                await journal.defer(call, result)
             else:
                 await journal.settle(call, to_store(record, result, self._middleware_names))
         except Exception as error:

@@ -9,11 +9,16 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal, Protocol, TypedDict
 
+import attrs
+
 from ciel._aio.slots import Slots
+from ciel._config.limits import Limits, tightest
 from ciel._tenants.catalog import Catalog, ToolView
+from ciel._tenants.resolver import TenantResolver
 from ciel._tenants.tenant import Tenant
 from ciel._tools.tool import Call, Tool
 from ciel._values.arguments import InvalidArguments, read_arguments
+from ciel._values.chat import Usage
 from ciel._values.context import NO_ROLES, Context, NestedCaller, ProgressHandler
 from ciel._values.encoding import Encoder
 from ciel._values.errors import ToolError, describe, innermost, log_failure
@@ -48,7 +53,19 @@ class CallOptions(ScopeOptions, total=False):
 class Scope:
     """Who is calling. One is built for each run and each outside call, and `Context` shows it."""
 
-    span: Any = None  # This is the span of its run, if that is traced.
+    # These belong to a run.
+    span: Any = None  # This is its span, if it is traced.
+    emit: Callable[[Any], None] | None = None  # It gets the events, if the run is streamed.
+    is_detailed = False
+    hide_errors = False
+    output: Any = None  # This is the format of its answer, if that is typed.
+
+    # These belong to a sub-agent's run.
+    outer: Scope | None = None
+    outer_tenants: TenantResolver | None = None
+    parent_key = ""
+    adopt: Callable[[CallRecord], None] | None = None  # It makes a call a nested one.
+
     _secrets: tuple[Secrets, ...] = ()  # It masks these whatever the tenant forgets meanwhile.
     _added: Secrets | None = None
 
@@ -93,16 +110,40 @@ class Scope:
             _nested=nested,
         )
 
+    def request_context(self) -> Context:
+        return self.context(idempotency_key=self.parent_key)
+
+    def limits(self) -> Limits | None:
+        return (
+            tightest(self.tenant.limits, self.outer.limits()) if self.outer else self.tenant.limits
+        )
+
+    def as_outer_policies_allow(self, tool: Tool) -> Tool | None:
+        """Return a sub-agent's tool as the toolboxes above it allow it, or None if they do not."""
+        outer = self.outer
+        while outer:
+            policy = outer.tenant.static.policy
+            if not policy.allows(tool.name, self.roles):
+                return None
+            if tool.name in policy.approval and tool.approval is not True:
+                tool = attrs.evolve(tool, approval=True)
+            outer = outer.outer
+        return tool
+
+    def _narrowed(self, view: ToolView) -> ToolView:
+        if self.outer is None:
+            return view
+        return ToolView(view.catalog, list(filter(self.as_outer_policies_allow, view.tools)))
+
     async def visible_tools(self) -> ToolView:
         """Return the tools that exist for this caller."""
-        view = self.tenant.catalog.view(self.roles)
+        view = self._narrowed(self.tenant.catalog.view(self.roles))
         return await view.available_to(self.context()) if view.conditional else view
 
     async def visible_names(self, toolset: str | None) -> set[str]:
         """Return the wire names of this caller's tools, in one toolset or in all."""
-        view = await self.tenant.catalog.candidates(self.roles, toolset).available_to(
-            self.context()
-        )
+        view = self._narrowed(self.tenant.catalog.candidates(self.roles, toolset))
+        view = await view.available_to(self.context())
         return {tool.spec.wire_name for tool in view.tools}
 
     def update_tenant(self, tenant: Tenant) -> None:
@@ -113,6 +154,8 @@ class Scope:
 
     def mask(self, text: str) -> str:
         secrets = self._secrets + self.tenant.secrets + self.tenant.added_secrets.groups
+        if self.outer:
+            text = self.outer.mask(text)
         return mask_all(text, secrets) if secrets or not text.isascii() else text
 
     def add_secret(self, value: object) -> None:
@@ -121,6 +164,8 @@ class Scope:
             self._secrets += (self._added,)
         self._added.add(value)
         self.tenant.added_secrets.add(value)
+        if self.outer:
+            self.outer.add_secret(value)
 
     def added_secrets(self) -> tuple[str, ...]:
         return values_of(self._added) if self._added else ()
@@ -132,15 +177,19 @@ class Scope:
         """Log an unexpected exception, and return what a model may read of it."""
         if isinstance(innermost(error), ToolError):
             return describe(error)
-        if not self.tenant.hides_errors:
+        if not self._hides_errors():
             log_failure(what, error, self.mask)
             return describe(error)
         reference = new_id()[:12]
         log_failure(f"{what} Reference: {reference}.", error, self.mask)
         return _HIDDEN_ERROR.format(reference)
 
+    def _hides_errors(self) -> bool:
+        is_asked_for = self.hide_errors or self.tenant.hides_errors
+        return is_asked_for or (self.outer is not None and self.outer._hides_errors())
+
     def error_text(self, text: str) -> str:
-        if not self.tenant.hides_errors:
+        if not self._hides_errors():
             return text
         reference = new_id()[:12]
         _log.warning("A tool failed. Reference: %s.\n%s", reference, self.mask(text))
@@ -148,7 +197,7 @@ class Scope:
 
 
 class Phase(enum.Enum):
-    """How far a call has come. It only moves forward."""
+    """How far a call has come. It only moves forward, unless an approver edits the call."""
 
     CHECKING = enum.auto()  # It is being found, validated, wrapped or approved.
     QUEUED = enum.auto()  # It waits for its turn, or for a slot.
@@ -197,7 +246,10 @@ class CallRecord:
     tool: Tool | None = None
     arguments: dict[str, Any] | None = None  # As the tool takes them.
     sent: dict[str, Any] | None = None  # As they were sent, after repair.
-    approval: Mapping[str, Any] | None = None  # The id and the approver, once it is approved.
+    approval: dict[str, Any] | None = None  # The id and the approver, once it is approved.
+    edits: Mapping[str, Any] | None = None  # The arguments that the approver has changed.
+    edited_from: Call | None = None  # The call as it was before those changes.
+    sub_agent_usages: dict[str, Usage] | None = None
     slots: tuple[tuple[Slots, Hashable], ...] = ()
     claim: asyncio.Task[ToolResult | None] | None = None
     holds_claim = False
@@ -236,6 +288,22 @@ class CallRecord:
         """Make this call the same as the earlier one that had this idempotency key."""
         self.key, self.keyed, self._call = key, True, None
 
+    def start_again(self) -> None:
+        """Prepare a second pass, for edited arguments. In the first, the tool did not start."""
+        self.edited_from = self.call()
+        self.phase, self.outcome, self._call = Phase.CHECKING, None, None
+
+    def add_usage(self, source: str, usage: Usage) -> None:
+        """Note all that a sub-agent, or a nested call with sub-agents, has used so far."""
+        self.sub_agent_usages = {**(self.sub_agent_usages or {}), source: usage}
+
+    def outermost_in_scope(self) -> CallRecord:
+        """Return the call of this run's model that this one is, or is nested in."""
+        record = self
+        while record.parent and record.parent.scope is self.scope:
+            record = record.parent
+        return record
+
     def context(self, nested: NestedCaller | None = None) -> Context:
         if self._metadata is None:  # Middleware, the tool and observers share one copy.
             self._metadata = dict(self.scope.metadata or ())
@@ -255,6 +323,7 @@ class CallRecord:
                 run_id=self.scope.run_id,
                 keyed=self.keyed,
                 parent=self.parent.call() if self.parent else None,
+                edited_from=self.edited_from,
                 sent=sent,
             )
         return self._call

@@ -5,12 +5,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from ciel._config import entry_points, file
 from ciel._config.layer import KEYS, ConfigLayer, Location, expanded
+from ciel._config.limits import ToolboxLimits, read_prices
 from ciel._config.tables import Model, read_table
-from ciel._values.chat import CALLS_PER_REPLY
 from ciel._values.context import Context, scope_of
 from ciel._values.errors import ConfigError, PluginError, UnknownTenant
 from ciel._values.markers import public
@@ -19,18 +17,7 @@ MAX_TENANT_ID = 128
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
-_TOP_LEVEL_KEYS = ("plugins", "tenants", "limits")
-_LOWEST_LIMITS = {"result_chars": 100, "calls_per_tenant": 1, "calls_per_reply": 1}
-
-
-@attrs.frozen(kw_only=True)
-class Limits:
-    """The table `[limits]`."""
-
-    result_chars: int = 40_000
-    calls_per_tenant: int = 64
-    calls_per_reply: int = CALLS_PER_REPLY
-    calls_per_dispatch: int | None = None  # A host's own batch is capped only if it sets the key.
+_TOP_LEVEL_KEYS = ("plugins", "tenants", "prices")
 
 
 class ParsedConfig:
@@ -47,10 +34,11 @@ class ParsedConfig:
 
         self.named_plugins = (location / "plugins").names(written.get("plugins", ()))
         common = {key: value for key, value in written.items() if key not in _TOP_LEVEL_KEYS}
-        self.common = ConfigLayer.read(common, location)
+        self.common = ConfigLayer.read(common, location, is_top_level=True)
         self.declares_tenants = "tenants" in written
         self.tenants = _read_tenants(written.get("tenants", {}), location / "tenants")
-        self.limits = _read_limits(written.get("limits", {}), location / "limits")
+        self.limits = ToolboxLimits.of(self.common.limits)
+        self.prices = read_prices(written.get("prices", {}), location / "prices")
         self.tables_read: set[str] = set()
 
     def plugins_with_tables(self) -> list[str]:
@@ -163,13 +151,3 @@ def _read_tenants(written: object, location: Location) -> dict[str, ConfigLayer]
             raise location.error(str(error), tenant_id) from None
         tenants[tenant_id] = ConfigLayer.read(table, location / tenant_id)
     return tenants
-
-
-def _read_limits(written: object, location: Location) -> Limits:
-    limits = location.table(written, _LOWEST_LIMITS)
-    for name, value in limits.items():
-        if type(value) is not int or value < _LOWEST_LIMITS[name]:
-            raise location.error(
-                f"expected a whole number of at least {_LOWEST_LIMITS[name]}.", name
-            )
-    return Limits(**limits, calls_per_dispatch=limits.get("calls_per_reply"))

@@ -28,6 +28,7 @@ _SIBLINGS = {
     (EXPORTS, "GeminiProvider"): "'./ciel-models[gemini]'",
     (PLUGINS, "ledger"): "./ciel-ledger",
     (PLUGINS, "mcp"): "'./ciel-bridges[mcp]'",
+    (PLUGINS, "server"): "./ciel-ledger ./ciel-bridges ./ciel-server",
     (PLUGINS, "temporal"): "./ciel-ledger ./ciel-temporal",
 }
 

@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 import attrs
 
 from ciel._config.file import line_of
+from ciel._config.limits import read_limits
 from ciel._values.errors import ConfigError
 from ciel._values.names import did_you_mean
 
-KEYS = ("model", "toolsets", "deny", "approval", "roles", "settings", "instructions", "hide_errors")
+KEYS = (
+    *("model", "toolsets", "deny", "approval", "roles"),
+    *("settings", "instructions", "hide_errors", "limits"),
+)
 _MODEL_KEYS = ("name", "api_key", "base_url", "options")
 _MAX_DEPTH = 32
 
@@ -93,12 +97,15 @@ class ConfigLayer:
     roles: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
     instructions: str = attrs.field(default="", repr=False)
     hide_errors: bool | None = None
+    limits: Mapping[str, Any] = attrs.field(factory=dict)
     settings: Mapping[str, Mapping[str, Any]] = attrs.field(factory=dict, repr=False)
     model: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
     tables: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
 
     @classmethod
-    def read(cls, given: object, location: Location, *, trusted: bool = True) -> ConfigLayer:
+    def read(
+        cls, given: object, location: Location, *, trusted: bool = True, is_top_level: bool = False
+    ) -> ConfigLayer:
         """Check the shape of Ciel's own keys. Other keys go to `tables`, unchecked."""
         written = location.table(given)
         model = written.get("model") or {}
@@ -132,6 +139,9 @@ class ConfigLayer:
             roles={role: (location / "roles" / role).names(roles[role]) for role in roles},
             instructions=copied(instructions or "", location),
             hide_errors=hide_errors,
+            limits=read_limits(
+                written.get("limits", {}), location / "limits", is_top_level=is_top_level
+            ),
             settings=_map_text(settings, location / "settings", copied),
             model=_map_text(model, location / "model", copied),
             tables=_map_text(tables, location, copied),

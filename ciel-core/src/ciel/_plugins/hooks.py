@@ -70,6 +70,16 @@ def ciel_run_store(config: Config) -> object:
 
 
 @hookspec
+def ciel_conversation_store(config: Config) -> object:
+    """Return a `ciel.runtime.ConversationStore`."""
+
+
+@hookspec
+def ciel_usage_meter(config: Config) -> object:
+    """Return a `ciel.runtime.UsageMeter`."""
+
+
+@hookspec
 def ciel_provider(
     scheme: str, model: str | None, api_key: str | None, base_url: str | None
 ) -> ChatProvider | None:

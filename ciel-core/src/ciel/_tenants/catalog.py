@@ -6,6 +6,7 @@ A tool exists for a caller only if all of these hold:
 2. If the tool has `roles=`, the caller has one of them.
 3. If `[roles]` lists the tool under any role, the caller has one of those roles.
 4. If the tool has `available=`, that function returns true for the caller.
+5. In a sub-agent, the `deny` and `[roles]` of every toolbox above it allow the tool too.
 
 Listing, search, suggestions and calls all ask this module, so they cannot disagree.
 """
@@ -29,7 +30,7 @@ from ciel._aio.slots import Slots, call_in_slots
 from ciel._aio.tasks import deadline, must_propagate
 from ciel._config.layer import ConfigLayer
 from ciel._tenants.registry import Offer
-from ciel._tools.tool import Tool, Toolset, clash, is_same, settings_owner
+from ciel._tools.tool import Tool, Toolset, binding_of, clash, is_same, settings_owner
 from ciel._values.context import Context
 from ciel._values.errors import log_failure
 from ciel._values.names import nearest_name
@@ -68,6 +69,11 @@ class Policy(NamedTuple):
         """Return the roles under which `[roles]` lists a tool."""
         return frozenset(role for role, pattern in self.roles if matches(name, pattern))
 
+    def allows(self, name: str, roles: frozenset[str]) -> bool:
+        """Tell whether `deny` and `[roles]` leave a tool of this name to a caller."""
+        listed_under = self.roles_of(name)
+        return name not in self.deny and not (listed_under and roles.isdisjoint(listed_under))
+
     def with_likely_typos(self, offered: set[str]) -> Policy:
         """Also apply each entry that matches no tool to the tool that it nearly spells.
 
@@ -104,6 +110,7 @@ class Catalog:
 
     Attributes:
         offered: The name of every tool that a toolset offers, denied ones too.
+        of_sub_agents: The names of the tools of the sub-agents among them.
         left_out: For each toolset, the discovered tools whose name another tool has.
     """
 
@@ -111,6 +118,7 @@ class Catalog:
         self, offers: Iterable[Offer], discovered: Iterable[Offer], policy: Policy
     ) -> None:
         self.offered: set[str] = set()
+        self.of_sub_agents: set[str] = set()
         self.left_out: dict[str, list[str]] = {}
         self._policy = policy
         self._by_name: dict[str, Offer] = {}
@@ -132,6 +140,7 @@ class Catalog:
 
     def _add(self, toolset: str, tool: Tool, *, is_discovered: bool) -> None:
         self.offered.add(tool.name)
+        self.of_sub_agents.update(binding_of(tool).inner_tool_names)
         if tool.name in self._policy.deny:
             return
         if tool.name in self._policy.approval:

@@ -99,7 +99,12 @@ class TenantResolver:
         catalog.view(NO_ROLES)  # This raises if two tools have one name.
         for layer in (self._config.common, *self._config.tenants.values()):
             self.loader.check_toolsets(layer)
-            self.loader.check_policy(layer, catalog.offered, [])
+            self.loader.check_policy(layer, catalog.offered | catalog.of_sub_agents, [])
+
+    def common_tool_names(self) -> frozenset[str]:
+        """Return the names of the tools that are known without a tenant, with sub-agents' tools."""
+        catalog = self._select_tools(None, (self._config.common,)).catalog
+        return frozenset(catalog.offered | catalog.of_sub_agents)
 
     def cached(self, tenant_id: str | None) -> Tenant | None:
         """Return the tenant if nothing has changed since it was resolved."""
@@ -254,6 +259,8 @@ class TenantResolver:
     def _check_policy(self, tenant: Tenant) -> None:
         """Raise for a name that matches no tool, unless a missing toolset may yet offer it."""
         offered = tenant.catalog.offered
+        if tenant.catalog.of_sub_agents:
+            offered = offered | tenant.catalog.of_sub_agents
         if tenant.discoveries and (tenant.has_outage() or tenant.catalog is tenant.static.catalog):
             is_known = functools.partial(self.loader.names_only_known_tools, offered=offered)
             tenant.policy_is_checked = all(map(is_known, tenant.layers))

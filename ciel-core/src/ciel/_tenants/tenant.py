@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 from ciel._config.layer import ConfigLayer, Location, expanded, laid_over
+from ciel._config.limits import metered_limits
 from ciel._config.tables import Model, check_keys, read_table
 from ciel._tenants.catalog import Catalog, Policy, likely_meant
 from ciel._tenants.discovery import Discovery, Listing
@@ -70,6 +71,9 @@ class Tenant:
         choices = [layer.hide_errors for layer in layers if layer.hide_errors is not None]
         self.hides_errors = bool(choices) and choices[-1]
         self.has_instructions = any(layer.instructions for layer in layers)
+        self.limits = metered_limits(layer.limits for layer in layers)
+        caps = [la.limits["calls_per_reply"] for la in layers if "calls_per_reply" in la.limits]
+        self.calls_per_reply: int | None = caps[-1] if caps else None
         self._rules = rules
         self._listings: list[Listing | None] = [None] * len(discoveries)
         # A key is a toolset, or the name of a plugin's table.

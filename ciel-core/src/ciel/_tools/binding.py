@@ -32,11 +32,13 @@ class Binding(abc.ABC):
         injections: The parameters that the host fills.
         takes_context: The callable gets a `Context`, and so may call other tools.
         needs_context: `call` or the injections need a `Context`. If not, none is built.
+        inner_tool_names: If the callable is a sub-agent, its tools, which a policy may name.
     """
 
     injections: dict[str, Injection]
     takes_context: bool
     needs_context: bool
+    inner_tool_names: frozenset[str] = frozenset()
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function

@@ -17,6 +17,7 @@ from ciel._tools.function import FunctionBinding
 from ciel._tools.hints import layers, written_as
 from ciel._tools.injection import Injection, injections_of, refuse_per_user, settings_needed
 from ciel._tools.settings import Settings
+from ciel._values.arguments import read_arguments
 from ciel._values.context import Context, read_roles, scope_of
 from ciel._values.encoding import Encoder, digest_of
 from ciel._values.errors import DefinitionError
@@ -81,6 +82,10 @@ class Tool:
         """The JSON Schema of a function's return hint, where it has one."""
         return self._binding.output_schema
 
+    def validate(self, arguments: Mapping[str, Any]) -> None:
+        """Raise a `ValueError` that says why the tool would refuse these arguments, if it would."""
+        self._binding.validate(read_arguments(arguments))
+
     def _fault(self) -> str | None:
         if not callable(self.callable_):
             return "callable_ must be a function"
@@ -123,7 +128,8 @@ class Call:
     An observer also sees refused calls: then `arguments` are as they came, and `tool` is None
     if there is no such tool. `run_id` is set inside an agent's run, and `parent` is the call of
     the tool that made this one. `keyed` says whether `context.idempotency_key` can come again,
-    as one that the caller chose can.
+    as one that the caller chose can. If an approver has edited the arguments, `edited_from` is
+    the call as it was requested.
     """
 
     spec: ToolSpec
@@ -133,6 +139,7 @@ class Call:
     run_id: str | None = attrs.field(default=None, kw_only=True)
     keyed: bool = attrs.field(default=False, kw_only=True, repr=False)
     parent: "Call | None" = attrs.field(default=None, kw_only=True, repr=False)
+    edited_from: "Call | None" = attrs.field(default=None, kw_only=True, repr=False)
     _sent: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
 
     @property

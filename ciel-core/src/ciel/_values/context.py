@@ -205,5 +205,9 @@ def copy_as(kind: type[Context], context: Context) -> Context:
     return without(kind(**fields), *_WHY_WITHHELD.keys() - present.keys())
 
 
+def nested_calls_of(context: Context) -> NestedCaller:
+    return context._nested_caller()
+
+
 def scope_of(context: Context) -> SecretKeeper:
     return context._scope

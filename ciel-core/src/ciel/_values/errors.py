@@ -66,6 +66,18 @@ class UnknownRun(CielError, LookupError):
     """This tenant has no stored run of that id."""
 
 
+@public("ciel")
+class LimitExceeded(CielError):
+    """A limit of `[limits]` refuses a model request. The `run` is stored, and can be resumed.
+
+    `retry_after` is the number of seconds until that may succeed, or None if waiting cannot help.
+    """
+
+    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 @public("ciel.runtime")
 class RunConflict(CielError):
     """A run store holds another version of the run than the one that was expected."""

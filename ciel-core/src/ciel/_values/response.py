@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from ciel._values.chat import ChatMessage, Usage
 from ciel._values.markers import public
-from ciel._values.result import ToolResult
+from ciel._values.result import PENDING, ToolResult
 
 Output = TypeVar("Output", default=Any, covariant=True)
 
@@ -41,7 +41,7 @@ class PendingCall:
 
 def pending_calls(result: ToolResult) -> list[PendingCall]:
     """Return what a result waits for: the call itself, or its nested calls."""
-    if result.error_kind not in ("approval_pending", "result_pending"):
+    if result.error_kind not in PENDING:
         return []
     metadata = result.metadata
     if nested := metadata.get("pending"):

@@ -1,11 +1,11 @@
 """The one outcome of a call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 
-from ciel._values.chat import ChatMessage, ToolCall
+from ciel._values.chat import ChatMessage, ToolCall, Usage
 from ciel._values.encoding import NEVER_ENCODED, Encoder, as_text, capped
 from ciel._values.markers import public
 from ciel._values.media import Media
@@ -17,6 +17,7 @@ ErrorKind = Literal[
     "invalid_arguments",
     "denied",
     "approval_pending",
+    "result_pending",
     "in_progress",
     "busy",
     "failed",
@@ -24,11 +25,16 @@ ErrorKind = Literal[
     "cancelled",
     "outcome_unknown",
 ]
-PROVISIONAL = ("approval_pending", "in_progress")
+PENDING = ("approval_pending", "result_pending")
+PROVISIONAL = (*PENDING, "in_progress")
 REFUSALS = ("denied", "unknown_tool", "invalid_arguments")
 
 # These keys of a result's metadata are Ciel's own, and a tool cannot set them.
-AUDIT_KEYS = ("approval_id", "decided_by", "replayed")
+SUB_AGENT_USAGE = "ciel.usage"
+AUDIT_KEYS = (
+    *("approval_id", "decided_by", "edited_arguments", "joined"),
+    *("replayed", "result_id", SUB_AGENT_USAGE),
+)
 AFTER_MIDDLEWARE = "ciel.after_middleware"
 RESERVED_KEYS = frozenset([*AUDIT_KEYS, AFTER_MIDDLEWARE, "waits_for_earlier_call"])
 
@@ -76,7 +82,7 @@ class ToolResult:
             media=self.media,
             tool_call_id=self.id,
             name=wire_name(self.name),
-            is_error=self.error is not None,
+            is_error=self.error is not None and self.error_kind not in PENDING,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -145,7 +151,9 @@ def encode_result(
         error = capped(error, limit, encoder.cut_characters)
     data = encoder.encode(outcome.output)
     text = as_text(data)
-    if error is not None:
+    if error is not None and outcome.error_kind in PENDING:
+        text = error  # A model that reads "Error" tries the call again.
+    elif error is not None:
         text = f"Error: {error}" if data is None else f"Error: {error}\n{text}"
     metadata = encoder.encode_apart(outcome.metadata)
     result = ToolResult(
@@ -160,6 +168,14 @@ def encode_result(
     )
     text = capped(text, limit, encoder.cut_characters)
     return _derive(result, data, text, tuple(encoder.media) or outcome.media)
+
+
+def sub_agent_usage(results: Iterable[ToolResult | None], usage: Usage) -> Usage:
+    """Add to a usage what sub-agents have used during these calls."""
+    for result in results:
+        if result and SUB_AGENT_USAGE in result.metadata:
+            usage += Usage.from_dict(result.metadata[SUB_AGENT_USAGE])
+    return usage
 
 
 def unanswered(call: ToolCall) -> ToolResult:

@@ -1,5 +1,6 @@
 """The contracts under `Agent` and `Toolbox`, for fine control and for extensions."""
 
+from ciel._agent.conversations import Conversation, ConversationStore
 from ciel._agent.history import repair_messages
 from ciel._agent.loop import AskModel, Finished, RunCalls, advance, next_step, resumed
 from ciel._agent.state import RunInfo, RunState, RunStore
@@ -9,8 +10,10 @@ from ciel._aio.pool import ResourcePool
 from ciel._aio.threads import ThreadPool
 from ciel._calls.journal import CallJournal
 from ciel._calls.low_level import DefaultToolDispatcher, ToolProvider
+from ciel._calls.meter import UsageMeter
 from ciel._config.config import Config
 from ciel._config.entry_points import Installed, installed
+from ciel._config.limits import Limits
 from ciel._config.tables import read_table
 from ciel._plugins.manager import Plugins, load_toolset
 from ciel._tenants.discovery import ToolList
@@ -21,7 +24,7 @@ from ciel._values.chat import ChatMessage, ToolCall, Usage
 from ciel._values.errors import RunConflict
 from ciel._values.names import did_you_mean
 from ciel._values.provider import ChatChoice, ChatRequest, ChatResponse, ToolSearch
-from ciel._values.response import PendingCall
+from ciel._values.response import PendingCall, pending_calls
 from ciel._values.result import ToolResult
 from ciel._values.secrets import Secrets
 from ciel._values.spec import ToolSpec
@@ -34,9 +37,12 @@ __all__ = [
     "ChatRequest",
     "ChatResponse",
     "Config",
+    "Conversation",
+    "ConversationStore",
     "DefaultToolDispatcher",
     "Finished",
     "Installed",
+    "Limits",
     "PendingCall",
     "Plugins",
     "ResourcePool",
@@ -58,11 +64,13 @@ __all__ = [
     "ToolSpec",
     "ToolsetSchema",
     "Usage",
+    "UsageMeter",
     "advance",
     "did_you_mean",
     "installed",
     "load_toolset",
     "next_step",
+    "pending_calls",
     "read_table",
     "repair_messages",
     "resumed",

@@ -1,0 +1,100 @@
+"""An agent as a tool of another. The rules:
+
+1. The sub-agent runs for the same caller, and each of its calls is a nested call.
+2. Its calls pass its own guards and also those of every toolbox above it.
+3. Its run is stored under an id that is made from the call's key. When its parent is resumed, it
+   goes on from where it stood, and its model is not asked the same again.
+4. Its usage, its pending calls and the events of its calls rise to the parent. Its text does not.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Annotated, Any, cast
+
+import attrs
+
+from ciel._agent.driver import Driver
+from ciel._agent.events import Event
+from ciel._agent.steps import StepRunner
+from ciel._calls.nested import NestedCalls
+from ciel._calls.scope import CallRecord, Scope
+from ciel._tools.tool import Tool, ToolOptions, binding_of, tool
+from ciel._values.context import Context, nested_calls_of
+from ciel._values.encoding import digest_of
+from ciel._values.errors import CielError, LimitExceeded, PluginError, ProviderError, ToolError
+from ciel._values.response import AgentResponse
+
+TIMEOUT_SECONDS = 600
+
+_LASTING_ERRORS = (ProviderError, LimitExceeded, PluginError, ValueError)
+_ENDINGS = {
+    "max_turns": "it used up its turns",
+    "truncated": "its reply hit the token limit",
+    "refused": "its model refused",
+    "waiting": "one of its calls has no result yet",
+}
+
+
+def agent_tool(runner: StepRunner, max_turns: int, options: ToolOptions) -> Tool:
+    async def ask(
+        prompt: Annotated[str, "The whole task. The agent sees nothing of this conversation."],
+        ctx: Context,
+    ) -> Any:
+        nested = cast(NestedCalls, nested_calls_of(ctx))
+        response = await _run(runner, nested, prompt, max_turns)
+        if response.status == "done":
+            return response.text if response.output is None else response.output
+        so_far = f" It last said: {response.text}" if response.text else ""
+        raise ToolError(
+            f"The agent gave no answer: {_ENDINGS[response.status]}. "
+            f"It may have done part of its work.{so_far}"
+        )
+
+    # Starting it again only continues its stored run.
+    defaults: ToolOptions = {"timeout": TIMEOUT_SECONDS, "idempotent": True}
+    built = tool(ask, **defaults | options).as_tool
+    binding_of(built).inner_tool_names = runner.pipeline.tenants.common_tool_names()
+    return built
+
+
+async def _run(own: StepRunner, nested: NestedCalls, prompt: str, max_turns: int) -> AgentResponse:
+    parent = nested.parent
+    run_id = "sub_" + digest_of([parent.key, parent.scope.user])[:32]
+    nested.begin_sub_run()
+    try:
+        runner = own.under(nested.pipeline)
+        scope = await _inner_scope(runner, nested)
+        response = await Driver(runner).run_inner(scope, run_id, prompt, max_turns)
+    except BaseException as error:
+        if isinstance(so_far := getattr(error, "run", None), AgentResponse):
+            parent.add_usage(run_id, so_far.usage)
+        # An outage of the store or of a tenant source must not use up an approval.
+        if isinstance(error, CielError) and not isinstance(error, _LASTING_ERRORS):
+            nested.note_outage(error)
+        if isinstance(error, Exception):
+            await nested.end_sub_run()
+        raise
+    parent.add_usage(run_id, response.usage)
+    await nested.end_sub_run(response.tool_results)
+    return response
+
+
+async def _inner_scope(runner: StepRunner, nested: NestedCalls) -> Scope:
+    parent, outer = nested.parent, nested.parent.scope
+    tenant = await runner.pipeline.tenants.resolve(outer.tenant.id)
+    scope = Scope(
+        tenant, outer.user, outer.roles, outer.deps, outer.session_id, outer.metadata, outer.run_id
+    )
+    scope.outer, scope.outer_tenants = outer, nested.pipeline.tenants
+    scope.parent_key, scope.adopt = parent.key, nested.adopt
+    if outer.emit:
+        scope.emit, scope.is_detailed = functools.partial(_emit_above, parent), outer.is_detailed
+    return scope
+
+
+def _emit_above(parent: CallRecord, event: Event) -> None:
+    if parent.scope.emit and hasattr(event, "parent_call_id"):
+        own: Any = event
+        outermost = parent.outermost_in_scope()
+        parent.scope.emit(attrs.evolve(own, parent_call_id=own.parent_call_id or outermost.id))
