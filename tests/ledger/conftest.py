@@ -11,7 +11,10 @@ from ciel_ledger import Ledger
 from ledger import servers
 
 POSTGRES = pytest.param("postgresql", marks=pytest.mark.slow)
-TABLES = ("runs", "approvals", "calls", "audit", "steps", "contents")
+TABLES = (
+    *("runs", "approvals", "calls", "audit", "steps", "contents"),
+    *("sessions", "messages", "turns", "requests", "totals", "rates"),
+)
 
 
 @pytest.fixture(params=["sqlite", POSTGRES])
@@ -104,11 +107,11 @@ class Desk:
                 "refund", {"order": order}, tenant_id=tenant_id, user=user, idempotency_key=key
             )
 
-    def start(self, tenant_id="acme", **options):
+    def start(self, tenant_id="acme", session_id="s1", **options):
         """A run that asks for one refund."""
         model = ScriptedProvider(tool_call("refund", order="A1"), "Done.")
         agent = ciel.Agent(provider=model, toolbox=self.toolbox(**options))
-        return agent.run("Refund A1.", tenant_id=tenant_id, user="u1", session_id="s1")
+        return agent.run("Refund A1.", tenant_id=tenant_id, user="u1", session_id=session_id)
 
     def resume(self, run, tenant_id="acme", **options):
         agent = ciel.Agent(provider=ScriptedProvider("Done."), toolbox=self.toolbox(**options))

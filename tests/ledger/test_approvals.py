@@ -85,7 +85,7 @@ def test_a_decision_needs_one_proper_tenant(desk, ledger, tenant_id):
 
 
 def test_the_inbox_is_in_order_and_can_be_narrowed(desk, ledger):
-    runs = [desk.start(tenant_id) for tenant_id in ("acme", "globex", "acme")]
+    runs = [desk.start("acme"), desk.start("globex"), desk.start("acme", "s2")]
     ids = [run.run_id for run in runs]
     assert [a.run_id for a in ledger.pending(tenant_id=ALL_TENANTS)] == ids
     assert [a.run_id for a in ledger.pending(tenant_id="acme", limit=1)] == ids[:1]
@@ -182,7 +182,7 @@ def test_a_request_that_is_no_longer_needed_leaves_the_inbox(desk, ledger):
 
 
 def test_a_request_that_its_run_has_passed_by_leaves_the_inbox(desk, ledger):
-    passed, waiting = desk.start(), desk.start()
+    passed, waiting = desk.start(), desk.start(session_id="s2")
     assert desk.resume(passed, approver=lambda call: False).status == "done"
     assert [approval.run_id for approval in ledger.pending(tenant_id="acme")] == [waiting.run_id]
     with pytest.raises(ApprovalClosed, match="withdrawn"):

@@ -47,6 +47,9 @@ def test_a_record_says_who_did_what(desk, ledger):
         "error": None,
         "replayed": False,
         "duration_ms": ran.duration_ms,
+        "requested_arguments": None,
+        "tool_call_id": run.pending[0].tool_call_id,
+        "parent_key": None,
     }
     assert ran.duration_ms > 0
     assert asked.at <= approval.decided_at <= ran.at
@@ -173,7 +176,7 @@ def test_any_text_comes_back_as_it_was(desk, ledger, text):
     (ran,) = ledger.audit(tenant_id=text, user=text, outcome="ok")
     assert (ran.session_id, ran.idempotency_key, ran.approver) == (text, long, order)
     assert desk.resume(desk.start(text), text).status == "waiting"
-    assert ledger.erase(tenant_id=text) == 8
+    assert ledger.erase(tenant_id=text) == 9
 
 
 def test_pruning_takes_only_what_is_old(desk, ledger):
@@ -182,9 +185,9 @@ def test_pruning_takes_only_what_is_old(desk, ledger):
         desk.approve(tenant_id)
         desk.resume(run, tenant_id)
     assert ledger.prune(older_than=timedelta(days=1)) == ledger.prune(older_than=timedelta.max) == 0
-    assert ledger.prune(older_than=ANY_AGE, tenant_id="acme") == 5
+    assert ledger.prune(older_than=ANY_AGE, tenant_id="acme") == 7
     assert kinds(ledger) == []
-    assert kinds(ledger, "globex") == ["approval", "audit", "call", "run"]
+    assert kinds(ledger, "globex") == ["approval", "audit", "call", "request", "run"]
     with pytest.raises(ValueError, match="older_than"):
         ledger.prune(older_than=30)
 
@@ -235,12 +238,20 @@ def test_a_tenant_is_exported_and_erased(desk, ledger):
         desk.approve(tenant_id)
         desk.resume(run, tenant_id)
     items = json.loads(json.dumps(list(ledger.export(tenant_id="acme"))))
-    assert [item["kind"] for item in items] == ["run", "approval", "call", "audit", "audit"]
+    assert [item["kind"] for item in items] == [
+        "run",
+        "approval",
+        "call",
+        "audit",
+        "audit",
+        "request",
+        "request",
+    ]
     assert {item["tenant_id"] for item in items} == {"acme"}
     assert items[0]["state"]["messages"][0]["content"] == "Refund A1."
     assert items[2]["result"]["data"] == {"refunded": 100}
-    assert ledger.erase(tenant_id="acme") == 5
-    assert [len(list(ledger.export(tenant_id=t))) for t in ("acme", "globex", None)] == [0, 5, 5]
+    assert ledger.erase(tenant_id="acme") == 7
+    assert [len(list(ledger.export(tenant_id=t))) for t in ("acme", "globex", None)] == [0, 7, 7]
 
 
 def test_erased_text_leaves_sqlites_files(tmp_path):

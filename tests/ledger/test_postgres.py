@@ -42,7 +42,7 @@ async def assert_it_works(desk):
     assert {result.error_kind for result in await asyncio.gather(*calls)} <= {None, "in_progress"}
     assert len(desk.refunds) == 21
     assert ledger.prune(older_than=timedelta(hours=1)) == 0
-    assert len(list(ledger.export(tenant_id="añil 😀"))) == ledger.erase(tenant_id="añil 😀") == 5
+    assert len(list(ledger.export(tenant_id="añil 😀"))) == ledger.erase(tenant_id="añil 😀") == 7
 
 
 @pytest.fixture

@@ -115,7 +115,7 @@ async def test_each_answer_of_an_open_turn_is_written_once(ledger, other, writte
 
 async def test_what_did_not_change_is_not_written_again(ledger, other, written):
     info = attrs.evolve(INFO, metadata={"big": "needle" + "x" * 300_000})
-    state = RunState(info, (ChatMessage("user", "haystack"),))
+    state = RunState(info, (ChatMessage("user", "A listing copies the start. " * 10 + "haystack"),))
     await ledger.save(state, expected_version=None)
     state = await say(other, RunState.from_json(state.to_json()), "A copy is no change.")
     state = await step(ledger, state, info=attrs.evolve(info, roles=["manager"]))
@@ -297,9 +297,9 @@ async def test_nothing_is_left_of_a_tenant(ledger, sql, removal):
     ]
     assert sorted(results) == ["chart " * 100_000, "x" * 1_500_000]
     if removal == "erase":
-        assert ledger.erase(tenant_id="acme") == 5
+        assert ledger.erase(tenant_id="acme") == 7
     else:
-        assert ledger.prune(older_than=timedelta(0), tenant_id="acme") == 5
+        assert ledger.prune(older_than=timedelta(0), tenant_id="acme") == 7
     left = sql("SELECT tenant_id FROM ciel_contents UNION SELECT tenant_id FROM ciel_steps")
     assert left == [("globex",)]
     again = await toolbox.acall("chart", tenant_id="globex", idempotency_key="k")
@@ -340,7 +340,13 @@ async def test_a_missing_part_is_reported_and_spoils_no_export(ledger, sql):
     with pytest.raises(LedgerError, match="damaged: a part of it is missing"):
         await ledger.load(run.run_id, tenant_id="acme")
     items = [(item["kind"], "damaged" in item) for item in ledger.export(tenant_id="acme")]
-    assert sorted(items) == [("audit", False), ("call", True), ("run", False), ("run", True)]
+    assert sorted(set(items)) == [
+        ("audit", False),
+        ("call", True),
+        ("request", False),
+        ("run", False),
+        ("run", True),
+    ]
 
 
 async def test_equal_texts_and_ids_of_other_runs_and_tenants_are_kept_apart(ledger, other):

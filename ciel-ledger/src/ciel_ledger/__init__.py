@@ -1,4 +1,4 @@
-"""Stored runs, approvals that run once, and an audit trail, on SQLite or PostgreSQL."""
+"""Stored runs and conversations, approvals that run once, an audit trail and usage."""
 
 from ciel_ledger._ledger import Ledger
 from ciel_ledger._values import (
@@ -7,7 +7,12 @@ from ciel_ledger._values import (
     ApprovalClosed,
     AuditRecord,
     LedgerError,
+    Message,
+    ModelRequest,
+    Run,
+    Session,
     UnknownApproval,
+    UsageTotal,
 )
 
 __all__ = [
@@ -17,9 +22,15 @@ __all__ = [
     "AuditRecord",
     "Ledger",
     "LedgerError",
+    "Message",
+    "ModelRequest",
+    "Run",
+    "Session",
     "UnknownApproval",
+    "UsageTotal",
 ]
 
 # Tracebacks and pickles name the module that users import from.
-for _public in (Approval, ApprovalClosed, AuditRecord, Ledger, LedgerError, UnknownApproval):
-    _public.__module__ = __name__
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

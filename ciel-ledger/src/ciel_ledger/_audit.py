@@ -15,11 +15,12 @@ from ciel_ledger._database import Database
 from ciel_ledger._deadlines import paced
 from ciel_ledger._engines import Transaction
 from ciel_ledger._leases import SHORT_LEASE
-from ciel_ledger._tables import audit, owned_by
+from ciel_ledger._tables import approvals, audit, hashed, owned_by
 from ciel_ledger._values import AuditRecord, Tenants
 
 PAGE = 200
 _ERROR_CHARS = 2000
+_REFUSALS = ("denied", "invalid_arguments")
 _FINISH = audit.update().where(audit.c.id == sa.bindparam("record"))
 _ALIVE_UNTIL = sa.select(audit.c.alive_until).where(audit.c.id == sa.bindparam("record"))
 _ERROR_KIND, _ = get_args(get_type_hints(ciel.ToolResult)["error_kind"])
@@ -34,6 +35,7 @@ class Filters(TypedDict, total=False):
     outcome: str | None
     since: datetime | None
     until: datetime | None
+    after: int | None
     last: int | None
 
 
@@ -84,6 +86,8 @@ class Ending:
         context, result = self.call.context, self.result
         row = about(self.call) | _ending(result)
         with self.database.write("record", context.tenant_id, context.idempotency_key) as tx:
+            if self.call.edited_from and self.id is None and result.error_kind in _REFUSALS:
+                _detach_approval(tx, self.call)
             if self.id is not None:
                 finish(tx, self.id, result)
             elif not self._has_landed(tx):
@@ -95,6 +99,13 @@ class Ending:
         if self._last_try is None:
             return False
         return tx.sql.scalar(sa.select(audit.c.id).where(is_record(*self._last_try))) is not None
+
+
+def _detach_approval(tx: Transaction, call: ciel.Call) -> None:
+    """After a refused edit, let the same call without a key ask for approval again."""
+    own = approvals.c.key_hash == hashed(call.context.idempotency_key)
+    update = approvals.update().where(owned_by(approvals, call.context.tenant_id), own)
+    tx.sql.execute(update.values(lookup=None))
 
 
 def _insert(tx: Transaction, row: dict[str, Any]) -> int:
@@ -114,6 +125,9 @@ def about(call: ciel.Call) -> dict[str, Any]:
         "arguments": call.masked_arguments,
         "idempotency_key": context.idempotency_key,
         "replayed": False,
+        "requested_arguments": call.edited_from and call.edited_from.masked_arguments,
+        "tool_call_id": context.tool_call_id,
+        "parent_key": call.parent and call.parent.context.idempotency_key,
     }
 
 
@@ -150,6 +164,7 @@ def pages(database: Database, tenant_id: Tenants, filters: Filters) -> Iterator[
         newest = tx.sql.scalar(ids) or 0
         last = filters.get("last")
         after = (last and tx.sql.scalar(ids.offset(min(last, 2**62)))) or 0
+    after = max(after, filters.get("after") or 0)
     query = query.where(audit.c.id <= newest).order_by(audit.c.id).limit(PAGE)
     while after < newest:
         with database.read() as tx:

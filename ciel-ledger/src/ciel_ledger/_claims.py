@@ -9,6 +9,7 @@
 6. Only the latest holder can store a result. It may do so after its lease has ended.
 7. A call whose nested call must wait is suspended: its lease ends, and the next one takes it over.
 8. A nested call's refusal is stored like a result, so that its parent always gets the same answer.
+9. A deferred call's stored result only points to its entry in the inbox, which gives the real one.
 """
 
 from __future__ import annotations
@@ -22,13 +23,13 @@ import sqlalchemy as sa
 
 import ciel
 from ciel import ToolResult
-from ciel_ledger import _audit, _identity, _results
+from ciel_ledger import _audit, _deferred, _identity, _results
 from ciel_ledger._contents import Contents, Damaged
 from ciel_ledger._database import Database
 from ciel_ledger._engines import Transaction
-from ciel_ledger._inbox import has_lapsed, is_approval
+from ciel_ledger._inbox import has_lapsed, is_approval, withdraw_where
 from ciel_ledger._review import EXPIRED, denial
-from ciel_ledger._tables import approvals, audit, calls, hashed
+from ciel_ledger._tables import JOINED, approvals, audit, calls, hashed
 from ciel_ledger._values import LedgerError
 
 _IN_PROGRESS = ToolResult(
@@ -140,6 +141,9 @@ def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewe
             record_id = _audit.begin(tx, about, lease, approved)
             hold = _take_hold(tx, call, begun, record_id, lease)
             _withdraw(tx, approval)
+            if approved and call.edited_from:
+                edited = approvals.update().where(is_approval(approved.id, tenant_id))
+                tx.sql.execute(edited.values(ran_as=_identity.likeness(call)))
             run_id, waits_until = (
                 (begun.run_id, begun.waits_until) if begun else (call.run_id, None)
             )
@@ -153,9 +157,11 @@ def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewe
     if not isinstance(instead, sa.Row):
         return instead
     try:
-        return _replayed(stored_result(database, instead))
+        stored = stored_result(database, instead)
     except Damaged as error:
         raise LedgerError(f"The stored result of this call is damaged: {error}.") from None
+    is_deferred = stored.error_kind == "result_pending"
+    return _replayed(_deferred.outcome(database, call, stored) if is_deferred else stored)
 
 
 def _take_hold(
@@ -195,7 +201,25 @@ def settle(database: Database, claim: Claim, call: ciel.Call, result: ToolResult
             if not is_wanted or contents.write_some(tx, is_new_owner=claim.run_id is None):
                 _audit.finish(tx, claim.record_id, result)
                 hold.update(tx, lease_until=tx.now, result=packed, resume_key=None)
+                if hold.attempt > 1 and call.parent is None:  # Its nested calls may still ask.
+                    withdraw_where(tx, hold.tenant_id, approvals.c.root_hash == hold.key_hash)
                 return
+
+
+def defer(
+    database: Database, claim: Claim, call: ciel.Call, result: ToolResult, ttl: timedelta
+) -> None:
+    """Store that a call waits for its result, for as long as that can be supplied."""
+    with database.write(*claim.subject) as tx:
+        _audit.finish(tx, claim.record_id, result)
+        waiting = {"lease_until": tx.now, "waits_until": tx.now + ttl, "result": result.to_dict()}
+        if claim.hold:
+            claim.hold.update(tx, resume_key=None, **waiting)
+        elif not _identity.find_call(
+            tx, call.context.tenant_id, hashed(call.context.idempotency_key)
+        ):
+            _insert(tx, call, 1, claim.record_id, **waiting)
+        _deferred.add(tx, call, result, ttl)
 
 
 def suspend(
@@ -254,13 +278,6 @@ def _let_go(tx: Transaction, claim: Claim) -> None:
         claim.hold.update(tx, lease_until=tx.now, waits_until=claim.waits_until)
 
 
-def has_begun(database: Database, call: ciel.Call) -> bool:
-    with database.read() as tx:
-        key_hash = hashed(call.context.idempotency_key)
-        begun = _identity.find_call(tx, call.context.tenant_id, key_hash)
-    return _identity.is_same_step(call, begun)
-
-
 def _answer_instead(
     tx: Transaction,
     call: ciel.Call,
@@ -274,9 +291,16 @@ def _answer_instead(
     """
     may_run = terms.may_run
     # An unknown tool has no fingerprint to compare. It is claimed only to store its refusal.
-    if mismatch := _identity.mismatch(call, begun or (approval if call.tool else None)):
+    mismatch = _identity.mismatch(call, begun or (approval if call.tool else None))
+    if mismatch and not _identity.is_alike(call, approval):
         if not _identity.is_same_step(call, begun):
             return _refusal(mismatch)
+        may_run = False
+    if approval and approval.status == JOINED:  # Policy has stopped asking about it.
+        return _refusal("it repeats an identical call, which was put up for approval")
+    if approval and approval.edits and call.edited_from is None:
+        if begun is None:
+            return _refusal("it was approved only with other arguments")
         may_run = False
     if approval is None and _identity.has_key_of_approval(call):  # Pruned since its review.
         return _refusal("its approval no longer exists")
@@ -345,9 +369,8 @@ def _insert(
 
 def _withdraw(tx: Transaction, approval: sa.Row[Any] | None) -> None:
     """Take a request out of the inbox, because its call has been decided without it."""
-    if approval and approval.status == "pending" and not has_lapsed(tx, approval):
-        this = is_approval(approval.id, approval.tenant_id)
-        tx.sql.execute(approvals.update().where(this).values(status="withdrawn"))
+    if approval and approval.status == "pending":
+        withdraw_where(tx, approval.tenant_id, approvals.c.id == approval.id)
 
 
 def _refusal(reason: str, **metadata: str) -> ToolResult:

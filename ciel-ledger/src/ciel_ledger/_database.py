@@ -149,6 +149,10 @@ class Database:
             tx.sql.commit()
         self.last_commit_at = time.monotonic()
 
+    def lock(self, tx: Transaction, *subject: object) -> None:
+        """Name a second subject in a write. Callers must keep one order of subjects."""
+        self._backend.lock(tx, subject)
+
     def empty_log(self) -> None:
         self._backend.empty_log()
 

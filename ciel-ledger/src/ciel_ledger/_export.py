@@ -1,7 +1,8 @@
-"""All that is stored for a tenant, as JSON data, in pages that are each one operation."""
+"""All that is stored for a tenant or a user, as JSON data, in pages that are each one operation."""
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,42 +10,67 @@ from typing import Any
 import attrs
 import sqlalchemy as sa
 
-from ciel_ledger import _audit, _claims, _runs
+from ciel_ledger import _audit, _claims, _listings, _runs
 from ciel_ledger._database import Database
 from ciel_ledger._deadlines import paced
+from ciel_ledger._engines import Transaction
 from ciel_ledger._identity import find_call
 from ciel_ledger._inbox import as_approval
-from ciel_ledger._tables import approvals, calls, one_tenant, owned_by, runs
-from ciel_ledger._values import as_json
+from ciel_ledger._tables import (
+    JOINED,
+    approvals,
+    calls,
+    of_user,
+    one_tenant,
+    owned_by,
+    requests,
+    runs,
+    sessions,
+)
+from ciel_ledger._values import Session, Users, as_json
 
 Page = list[dict[str, Any]]
 
 _ROWS = 50
 _RUN = [runs.c[name] for name in ("tenant_id", "run_id", "version", "status", "updated_at")]
+_SESSION = [sessions.c[name] for name in (*attrs.fields_dict(Session), "summary")]
 _CALL = [column for column in calls.c if column is not calls.c.result]
 
 
-def pages(database: Database, tenant_id: str | None) -> Iterator[Page]:
+def pages(database: Database, tenant_id: str | None, user: Users) -> Iterator[Page]:
     """A run or a result may be large, so each has a page of its own."""
-    one_tenant(tenant_id)
-    for rows in _rows(database, tenant_id, _RUN, runs.c.run_id):
+    rows_of = functools.partial(_rows, database, one_tenant(tenant_id), user)
+    for rows in rows_of(_RUN, runs.c.run_id):
         for row in rows:
             yield _item(database, "run", row, "state", _state)
-    for rows in _rows(database, tenant_id, list(approvals.c), approvals.c.id):
+    for rows in rows_of(list(approvals.c), approvals.c.id):
         with database.read() as tx:
-            page = [{"kind": "approval", **as_approval(tx, row).to_dict()} for row in paced(rows)]
+            page = [_entry(tx, row) for row in paced(rows) if row.status != JOINED]
         yield page
-    for rows in _rows(database, tenant_id, _CALL, calls.c.key_hash):
+    for rows in rows_of(_CALL, calls.c.key_hash):
         for row in rows:
             yield _item(database, "call", row, "result", _result)
-    for records in _audit.pages(database, tenant_id, {}):
-        yield [{"kind": "audit", **record.to_dict()} for record in paced(records)]
+    only_user: _audit.Filters = {"user": user} if isinstance(user, str) else {}
+    for records in _audit.pages(database, tenant_id, only_user):
+        own = [record for record in records if user is not None or record.user is None]
+        yield [{"kind": "audit", **record.to_dict()} for record in paced(own)]
+    for rows in rows_of(_SESSION, sessions.c.id):
+        for row in rows:
+            yield from _conversation(database, row)
+    for rows in rows_of(list(requests.c), requests.c.id):
+        ended = [_listings.as_request(row) for row in rows if row.alive_until is None]
+        yield [{"kind": "request", **request.to_dict()} for request in ended]
 
 
 def _rows(
-    database: Database, tenant_id: str | None, columns: list[sa.Column[Any]], key: sa.Column[Any]
+    database: Database,
+    tenant_id: str | None,
+    user: Users,
+    columns: list[sa.Column[Any]],
+    key: sa.Column[Any],
 ) -> Iterator[Sequence[sa.Row[Any]]]:
-    rest = first = sa.select(*columns).where(owned_by(key.table, tenant_id))
+    own = (owned_by(key.table, tenant_id), of_user(key.table, user))
+    rest = first = sa.select(*columns).where(*own)
     while True:
         with database.read() as tx:
             rows = tx.sql.execute(rest.order_by(key).limit(_ROWS)).all()
@@ -52,6 +78,19 @@ def _rows(
             return
         yield rows
         rest = first.where(key > rows[-1]._mapping[key])
+
+
+def _entry(tx: Transaction, row: sa.Row[Any]) -> dict[str, Any]:
+    """The entry's own kind, which is `approval` or `result`, is also that of the item."""
+    return as_approval(tx, row).to_dict() | (row.outcome or {})
+
+
+def _conversation(database: Database, row: sa.Row[Any]) -> Iterator[Page]:
+    session = {column.key: row._mapping[column] for column in _SESSION}
+    yield [{"kind": "session", **as_json(session)}]
+    owner = {name: session[name] for name in ("tenant_id", "user", "session_id")}
+    for page in _listings.messages(database, row.session_id, row.tenant_id, owner["user"], {}):
+        yield [{"kind": "message", **owner, **message.to_dict()} for message in paced(page)]
 
 
 def _item(

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
+import pydantic
 import sqlalchemy as sa
 
 import ciel
@@ -14,8 +22,35 @@ _APPROVAL_KEY = "ciel-approval-"
 
 
 def fingerprint(call: ciel.Call) -> str:
-    """What an approval and an idempotency key are bound to, within their tenant."""
-    return hashed(call.context.user, call.digest)
+    """What an approval and an idempotency key are bound to. An approver's edit leaves it as is."""
+    return hashed(call.context.user, (call.edited_from or call).digest)
+
+
+def likeness(call: ciel.Call) -> str:
+    """Like a fingerprint, but of the validated arguments, since a model may write 5 or "5"."""
+    try:
+        values = json.dumps(dict(call.arguments), sort_keys=True, default=_as_exact_data)
+    except (TypeError, ValueError, RecursionError):
+        values = call.digest
+    return hashed(call.context.user, call.name, values)
+
+
+def _as_exact_data(value: Any) -> object:
+    """Return what tells a value from any other, or raise if that is not certain."""
+    if isinstance(value, Decimal):
+        return ["Decimal", *value.as_integer_ratio()]
+    if isinstance(value, date | time | timedelta | UUID | Enum | PurePath | bytes):
+        return repr(value)
+    if isinstance(value, pydantic.BaseModel):
+        return [type(value).__qualname__, dict(value)]
+    if dataclasses.is_dataclass(value):
+        return [type(value).__qualname__, vars(value)]
+    raise TypeError
+
+
+def is_alike(call: ciel.Call, approval: sa.Row[Any] | None) -> bool:
+    """Tell whether a call is the one that was put up for approval, however it was spelled."""
+    return approval is not None and approval.likeness == likeness(call.edited_from or call)
 
 
 def key_of_approval(id: str) -> str:
@@ -25,6 +60,21 @@ def key_of_approval(id: str) -> str:
 
 def has_key_of_approval(call: ciel.Call) -> bool:
     return call.context.idempotency_key.startswith(_APPROVAL_KEY)
+
+
+def result_hash(call_key: str) -> str:
+    """Return the key hash of a call's deferred result. The plain one is that of its approval."""
+    return hashed(call_key, "result")
+
+
+def is_in_chat(run_id: str | None, call_key: str) -> bool:
+    """Tell whether a call stems from a model's reply: in a run, or in another framework's."""
+    return run_id is not None or call_key.startswith("ciel-model-")
+
+
+def is_made_by_tool(call: ciel.Call) -> bool:
+    """Tell a call that a tool's code has made from one that a sub-agent's model has."""
+    return call.context.idempotency_key.startswith("ciel-nested-")
 
 
 def outermost(call: ciel.Call) -> ciel.Call:

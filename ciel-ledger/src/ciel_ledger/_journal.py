@@ -14,7 +14,7 @@ import ciel
 from ciel_ledger import _audit, _claims, _review
 from ciel_ledger._backlog import Backlog, Write
 from ciel_ledger._database import Database
-from ciel_ledger._leases import RETRY_SECONDS, Leases
+from ciel_ledger._leases import RENEW_CALLS, RETRY_SECONDS, Leases
 from ciel_ledger._outages import Outages
 from ciel_ledger._values import LedgerError
 
@@ -37,7 +37,7 @@ class Journal:
         self._outages = outages
         self._backlog = backlog
         self._ttl = ttl
-        self._leases = Leases(database)
+        self._leases = Leases(database, RENEW_CALLS)
         self._claims = weakref.WeakKeyDictionary[ciel.Call, _claims.Claim]()
         self._recorded = weakref.WeakSet[ciel.Call]()
         self._unapproved = weakref.WeakSet[ciel.Call]()
@@ -95,6 +95,11 @@ class Journal:
         self._recorded.add(call)
         await self._end_claim(call, _claims.suspend, call, result, self._ttl)
 
+    async def defer(self, call: ciel.Call, result: ciel.ToolResult) -> None:
+        """End the claim on a call whose result will be supplied later."""
+        self._recorded.add(call)
+        await self._end_claim(call, _claims.defer, call, result, self._ttl)
+
     async def release(self, call: ciel.Call) -> None:
         """Give up the claim on a call whose tool never began."""
         await self._end_claim(call, _claims.release)
@@ -105,7 +110,7 @@ class Journal:
 
     async def has_begun(self, call: ciel.Call) -> bool:
         """Whether an earlier attempt at this call of a run, or of a tool, was claimed."""
-        return await self._run(call, _claims.has_begun, self._database, call)
+        return await self._run(call, _review.has_begun, self._database, call)
 
     async def observe(self, call: ciel.Call, result: ciel.ToolResult) -> None:
         """Put the call in the audit trail, unless `settle` has."""

@@ -1,4 +1,4 @@
-"""Renewing the short leases of the calls that this process is running."""
+"""Renewing the short leases of the calls and model requests that this process is running."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _RUNNING = (
     .with_for_update(skip_locked=True)
     .correlate(None)
 )
-_RENEW = audit.update().where(audit.c.id.in_(_RUNNING))
+RENEW_CALLS = audit.update().where(audit.c.id.in_(_RUNNING))
 
 
 class _Held(NamedTuple):
@@ -44,19 +44,23 @@ class _Held(NamedTuple):
 
 
 class Leases:
-    """A thread of its own renews them, so that no queue or loop can delay it."""
+    """A thread of its own renews them, so that no queue or loop can delay it.
 
-    def __init__(self, database: Database) -> None:
+    `renewal` updates the rows that have the parameter `ids`.
+    """
+
+    def __init__(self, database: Database, renewal: sa.Update) -> None:
+        self._renewal = renewal
         self._database = database
         self.after_fork_in_child()
         fork_aware.add(self)
 
     def after_fork_in_child(self) -> None:
         self._lock = threading.Lock()
-        self._held: dict[int, _Held] = {}
+        self._held: dict[int | str, _Held] = {}
         self._is_renewing = False
 
-    def keep(self, record_id: int, seconds: float, loop: asyncio.AbstractEventLoop) -> None:
+    def keep(self, record_id: int | str, seconds: float, loop: asyncio.AbstractEventLoop) -> None:
         """Renew a claim's lease until it is dropped, for that many seconds at most.
 
         Renewal also ends when the call's event loop closes, since nothing could then settle it.
@@ -70,7 +74,7 @@ class Leases:
         if not start_thread(self._serve, "ciel-ledger-leases"):
             self._is_renewing = False
 
-    def drop(self, record_id: int) -> None:
+    def drop(self, record_id: int | str) -> None:
         with self._lock:
             self._held.pop(record_id, None)
 
@@ -96,7 +100,7 @@ class Leases:
                     self._database.close_idle_connections()
                 seconds = self._database.timeout
 
-    def _due(self) -> list[int] | None:
+    def _due(self) -> list[int | str] | None:
         """Return the leases to renew, or None if none is held and the thread is to end."""
         now = time.monotonic()
         with self._lock:
@@ -109,6 +113,6 @@ class Leases:
             due = [id for id, held in self._held.items() if now - held.began > RETRY_SECONDS]
             return due if self._held else None
 
-    def _renew(self, ids: list[int]) -> None:
+    def _renew(self, ids: list[int | str]) -> None:
         with self._database.write() as tx:
-            tx.sql.execute(_RENEW, {"ids": ids, "alive_until": tx.now + SHORT_LEASE})
+            tx.sql.execute(self._renewal, {"ids": ids, "alive_until": tx.now + SHORT_LEASE})

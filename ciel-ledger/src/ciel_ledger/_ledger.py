@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
@@ -12,14 +12,28 @@ import sqlalchemy as sa
 
 import ciel
 from ciel.runtime import RunState
-from ciel_ledger import _audit, _engines, _export, _inbox, _upkeep
+from ciel_ledger import _audit, _deferred, _engines, _export, _inbox, _listings, _upkeep, _waking
 from ciel_ledger._backlog import Backlog
+from ciel_ledger._conversations import Conversations
 from ciel_ledger._database import Database
 from ciel_ledger._journal import Journal
+from ciel_ledger._meter import Meter
 from ciel_ledger._outages import Outages
 from ciel_ledger._runs import Runs
 from ciel_ledger._tables import one_tenant
-from ciel_ledger._values import ALL_TENANTS, Approval, AuditRecord, Tenants
+from ciel_ledger._values import (
+    ALL_TENANTS,
+    AllUsers,
+    Approval,
+    AuditRecord,
+    Message,
+    ModelRequest,
+    Run,
+    Session,
+    Tenants,
+    UsageTotal,
+    Users,
+)
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -27,12 +41,14 @@ Ts = TypeVarTuple("Ts")
 DEFAULT_URL = "sqlite:///ciel.db"
 DEFAULT_TTL = timedelta(days=7)
 DEFAULT_TIMEOUT = 15.0
+DEFAULT_LEASE = timedelta(seconds=60)
+_ALL_USERS = AllUsers.ALL_USERS
 _LONGEST_TTL = timedelta(days=3650)
 _LONGEST_TIMEOUT = 3600
 
 
 class Ledger:
-    """Stores runs, approvals and a record of every call. Pass it in `plugins=`.
+    """Stores runs, conversations, approvals, usage and every call. Pass it in `plugins=`.
 
     It serves all tenants, threads and event loops at once, and connects on first use. In every
     method, `tenant_id=None` means the calls that were made without a tenant.
@@ -70,6 +86,8 @@ class Ledger:
         self._backlog = Backlog(self._database)
         self._outages = Outages(self._database)
         self._journal = Journal(self._database, self._backlog, self._outages, approval_ttl)
+        self._conversations = Conversations(self._database)
+        self._meter = Meter(self._database, self._backlog)
 
     def __repr__(self) -> str:
         return f"Ledger({self._database.name!r})"
@@ -77,16 +95,32 @@ class Ledger:
     # The inbox
 
     def pending(
-        self, *, tenant_id: Tenants = None, run_id: str | None = None, limit: int | None = None
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_inbox.PendingFilters]
     ) -> list[Approval]:
-        """The approvals that wait for a decision, oldest first."""
-        return self._run(tenant_id, _inbox.pending, tenant_id, run_id, limit)
+        """The approvals and deferred results that wait, oldest first.
+
+        `run_id`, `user`, `session_id` and `kind` match exactly, and `tools` is a list of names.
+        For pages, give a `limit`, and as `after` the last id of the page before.
+        """
+        return self._run(tenant_id, _inbox.pending, tenant_id, filters)
 
     async def apending(
-        self, *, tenant_id: Tenants = None, run_id: str | None = None, limit: int | None = None
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_inbox.PendingFilters]
     ) -> list[Approval]:
         """The async version of `pending`."""
-        return await self._arun(tenant_id, _inbox.pending, tenant_id, run_id, limit)
+        return await self._arun(tenant_id, _inbox.pending, tenant_id, filters)
+
+    def approvals(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_inbox.ApprovalFilters]
+    ) -> list[Approval]:
+        """Like `pending`, but decided ones too: the newest 100, or those `before` an id."""
+        return self._run(tenant_id, _inbox.all_entries, tenant_id, filters)
+
+    async def aapprovals(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_inbox.ApprovalFilters]
+    ) -> list[Approval]:
+        """The async version of `approvals`."""
+        return await self._arun(tenant_id, _inbox.all_entries, tenant_id, filters)
 
     def decided(self, *, since: datetime, limit: int | None = None) -> list[Approval]:
         """The approvals of all tenants that were approved or denied since then, oldest first."""
@@ -104,16 +138,31 @@ class Ledger:
         """The async version of `approval`."""
         return await self._arun(tenant_id, _inbox.get, id, tenant_id)
 
-    def approve(self, id: str, *, tenant_id: str | None = None, by: str) -> Approval:
+    def approve(
+        self,
+        id: str,
+        *,
+        tenant_id: str | None = None,
+        by: str,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Approval:
         """Let the call run once, when its run is resumed or it is made again.
 
-        Raises `UnknownApproval` or `ApprovalClosed`.
+        `arguments` are laid over the requested ones. Before the call runs, they are validated and
+        meet policy again. Raises `UnknownApproval` or `ApprovalClosed`.
         """
-        return self._run(tenant_id, _inbox.approve, id, tenant_id, by)
+        return self._run(tenant_id, _inbox.approve, id, tenant_id, by, arguments)
 
-    async def aapprove(self, id: str, *, tenant_id: str | None = None, by: str) -> Approval:
+    async def aapprove(
+        self,
+        id: str,
+        *,
+        tenant_id: str | None = None,
+        by: str,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> Approval:
         """The async version of `approve`."""
-        return await self._arun(tenant_id, _inbox.approve, id, tenant_id, by)
+        return await self._arun(tenant_id, _inbox.approve, id, tenant_id, by, arguments)
 
     def deny(
         self, id: str, *, tenant_id: str | None = None, by: str, reason: str | None = None
@@ -127,6 +176,175 @@ class Ledger:
         """The async version of `deny`."""
         return await self._arun(tenant_id, _inbox.deny, id, tenant_id, by, reason)
 
+    def withdraw(self, idempotency_key: str, *, tenant_id: str | None = None) -> None:
+        """Take back all that a call outside a run, and its nested calls, wait for or may start."""
+        self._run(tenant_id, _inbox.withdraw, idempotency_key, tenant_id)
+
+    async def awithdraw(self, idempotency_key: str, *, tenant_id: str | None = None) -> None:
+        """The async version of `withdraw`."""
+        await self._arun(tenant_id, _inbox.withdraw, idempotency_key, tenant_id)
+
+    def complete(
+        self,
+        id: str,
+        *,
+        tenant_id: str | None = None,
+        output: object = None,
+        error: str | None = None,
+        by: str | None = None,
+    ) -> Approval:
+        """Supply the result of a call whose tool returned `ciel.Deferred`.
+
+        `id` is the pending call's, or the tool's `ctx.idempotency_key`. Raises as `approve` does.
+        """
+        return self._run(tenant_id, _deferred.complete, id, tenant_id, output, error, by, self._ttl)
+
+    async def acomplete(
+        self,
+        id: str,
+        *,
+        tenant_id: str | None = None,
+        output: object = None,
+        error: str | None = None,
+        by: str | None = None,
+    ) -> Approval:
+        """The async version of `complete`."""
+        return await self._arun(
+            tenant_id, _deferred.complete, id, tenant_id, output, error, by, self._ttl
+        )
+
+    def take_due_runs(
+        self,
+        *,
+        tenant_id: Tenants = ALL_TENANTS,
+        waiting_for: str | None = None,
+        lease: timedelta = DEFAULT_LEASE,
+        limit: int = 100,
+    ) -> list[Run]:
+        """The runs to resume, because what they wait for was decided, was supplied or has expired.
+
+        Each is given to one caller. If it has neither ended nor come to wait again after `lease`,
+        it is given out again. `waiting_for` is the id of one approval.
+        """
+        return self._run(tenant_id, _waking.take_due, tenant_id, waiting_for, lease, limit)
+
+    async def atake_due_runs(
+        self,
+        *,
+        tenant_id: Tenants = ALL_TENANTS,
+        waiting_for: str | None = None,
+        lease: timedelta = DEFAULT_LEASE,
+        limit: int = 100,
+    ) -> list[Run]:
+        """The async version of `take_due_runs`."""
+        return await self._arun(tenant_id, _waking.take_due, tenant_id, waiting_for, lease, limit)
+
+    # Conversations, runs and usage
+
+    def sessions(
+        self,
+        *,
+        tenant_id: Tenants = None,
+        user: str | None = None,
+        before: str | None = None,
+        limit: int | None = 100,
+    ) -> list[Session]:
+        """The conversations of a user or of all, the most recently used first.
+
+        For the next page, give the last one's `id` as `before`.
+        """
+        return self._run(tenant_id, _listings.sessions, tenant_id, user, before, limit)
+
+    async def asessions(
+        self,
+        *,
+        tenant_id: Tenants = None,
+        user: str | None = None,
+        before: str | None = None,
+        limit: int | None = 100,
+    ) -> list[Session]:
+        """The async version of `sessions`."""
+        return await self._arun(tenant_id, _listings.sessions, tenant_id, user, before, limit)
+
+    def messages(
+        self,
+        session_id: str,
+        *,
+        tenant_id: str | None = None,
+        user: str | None = None,
+        **filters: Unpack[_listings.MessageFilters],
+    ) -> list[Message]:
+        """The transcript of one user's conversation, oldest first. It is empty if there is none.
+
+        `after` and `before` are message numbers. `limit` keeps that many of the oldest, and
+        `last` of the newest.
+        """
+        pages = _listings.messages(self._database, session_id, tenant_id, user, filters)
+        return list(self._each(one_tenant(tenant_id), pages))
+
+    async def amessages(
+        self,
+        session_id: str,
+        *,
+        tenant_id: str | None = None,
+        user: str | None = None,
+        **filters: Unpack[_listings.MessageFilters],
+    ) -> list[Message]:
+        """The async version of `messages`."""
+        pages = _listings.messages(self._database, session_id, tenant_id, user, filters)
+        return [message async for message in self._aeach(one_tenant(tenant_id), pages)]
+
+    def runs(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_listings.RunFilters]
+    ) -> list[Run]:
+        """The newest 100 runs, or `limit`. For the next page, give the last one's id as `before`.
+
+        `user`, `session_id` and `status` match exactly, and `since` and `until` bound the start.
+        `waiting_for` is an approval's id. Sub-agents' runs are listed only by `parent_run_id`.
+        """
+        return self._run(tenant_id, _listings.runs, tenant_id, filters)
+
+    async def aruns(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_listings.RunFilters]
+    ) -> list[Run]:
+        """The async version of `runs`."""
+        return await self._arun(tenant_id, _listings.runs, tenant_id, filters)
+
+    def run(self, run_id: str, *, tenant_id: str | None = None) -> Run:
+        """One run. Raises `ciel.UnknownRun`."""
+        return self._run(one_tenant(tenant_id), _listings.run, run_id, tenant_id)
+
+    async def arun(self, run_id: str, *, tenant_id: str | None = None) -> Run:
+        """The async version of `run`."""
+        return await self._arun(one_tenant(tenant_id), _listings.run, run_id, tenant_id)
+
+    def usage(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_listings.UsageFilters]
+    ) -> list[UsageTotal]:
+        """Tokens and cost: one total, or one for each value of `by`, which is day, user or model.
+
+        `since` and `until` bound the time, and `until` is not included. Days are those of UTC.
+        """
+        return self._run(tenant_id, _listings.usage, tenant_id, filters)
+
+    async def ausage(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_listings.UsageFilters]
+    ) -> list[UsageTotal]:
+        """The async version of `usage`."""
+        return await self._arun(tenant_id, _listings.usage, tenant_id, filters)
+
+    def requests(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_listings.RequestFilters]
+    ) -> list[ModelRequest]:
+        """The newest 1,000 model requests, or those `before` an id, by `run_id` or `user`."""
+        return self._run(tenant_id, _listings.requests, tenant_id, filters)
+
+    async def arequests(
+        self, *, tenant_id: Tenants = None, **filters: Unpack[_listings.RequestFilters]
+    ) -> list[ModelRequest]:
+        """The async version of `requests`."""
+        return await self._arun(tenant_id, _listings.requests, tenant_id, filters)
+
     # The audit trail
 
     def audit(
@@ -135,7 +353,7 @@ class Ledger:
         """Records of calls, oldest first.
 
         `user`, `session_id`, `run_id`, `tool` and `outcome` match exactly. `since` and `until`
-        bound the time. `last` keeps only that many of the newest.
+        bound the time. `after` is a record's id, and `last` keeps only that many of the newest.
         """
         _audit.check(filters)
         return self._each(tenant_id, _audit.pages(self._database, tenant_id, filters))
@@ -155,32 +373,41 @@ class Ledger:
         """The async version of `prune`."""
         return sum([n async for n in self._aeach(tenant_id, self._prune(older_than, tenant_id))])
 
-    def export(self, *, tenant_id: str | None) -> Iterator[dict[str, Any]]:
-        """All that is stored for a tenant, as JSON data. Each item has a `kind`."""
-        return self._each(tenant_id, _export.pages(self._database, tenant_id))
+    def export(
+        self, *, tenant_id: str | None, user: Users = _ALL_USERS
+    ) -> Iterator[dict[str, Any]]:
+        """All that is stored for a tenant or one `user` of it, as JSON data with a `kind`."""
+        return self._each(tenant_id, _export.pages(self._database, tenant_id, user))
 
-    def aexport(self, *, tenant_id: str | None) -> AsyncIterator[dict[str, Any]]:
+    def aexport(
+        self, *, tenant_id: str | None, user: Users = _ALL_USERS
+    ) -> AsyncIterator[dict[str, Any]]:
         """The async version of `export`, for `async for`."""
-        return self._aeach(tenant_id, _export.pages(self._database, tenant_id))
+        return self._aeach(tenant_id, _export.pages(self._database, tenant_id, user))
 
-    def erase(self, *, tenant_id: str | None) -> int:
-        """Delete all that is stored for a tenant. Returns the number of records."""
-        return sum(self._each(tenant_id, self._erase(tenant_id)))
+    def erase(self, *, tenant_id: str | None, user: Users = _ALL_USERS) -> int:
+        """Delete all that is stored for a tenant or one `user` of it. Returns how many records."""
+        return sum(self._each(tenant_id, self._erase(tenant_id, user)))
 
-    async def aerase(self, *, tenant_id: str | None) -> int:
+    async def aerase(self, *, tenant_id: str | None, user: Users = _ALL_USERS) -> int:
         """The async version of `erase`."""
-        return sum([n async for n in self._aeach(tenant_id, self._erase(tenant_id))])
+        return sum([n async for n in self._aeach(tenant_id, self._erase(tenant_id, user))])
 
     def _prune(self, age: timedelta, tenant_id: Tenants) -> Iterator[list[int]]:
         for count in _upkeep.prune(self._database, age, tenant_id, self._ttl):
             yield [count]
-        self._runs.forget(tenant_id)
+        self._forget(tenant_id)
 
-    def _erase(self, tenant_id: str | None) -> Iterator[list[int]]:
-        self._backlog.discard(one_tenant(tenant_id))
-        for count in _upkeep.erase(self._database, tenant_id):
+    def _erase(self, tenant_id: str | None, user: Users) -> Iterator[list[int]]:
+        if user is _ALL_USERS:
+            self._backlog.discard(one_tenant(tenant_id))
+        for count in _upkeep.erase(self._database, one_tenant(tenant_id), user):
             yield [count]
-        self._runs.forget(tenant_id)
+        self._forget(tenant_id)
+
+    def _forget(self, tenants: Tenants) -> None:
+        self._runs.forget(tenants)
+        self._conversations.forget(tenants)
 
     # ciel.runtime.RunStore
 
@@ -205,12 +432,20 @@ class Ledger:
         return self._journal
 
     @ciel.hookimpl
+    def ciel_conversation_store(self) -> Conversations:
+        return self._conversations
+
+    @ciel.hookimpl
+    def ciel_usage_meter(self) -> Meter:
+        return self._meter
+
+    @ciel.hookimpl
     def ciel_observer(self) -> Callable[[ciel.Call, ciel.ToolResult], Awaitable[None]]:
         return self._journal.observe
 
     def close(self) -> None:
         """Close the connections and threads. Using the ledger again opens new ones."""
-        self._runs.forget(ALL_TENANTS)
+        self._forget(ALL_TENANTS)
         self._database.close()
 
     def __enter__(self) -> Self:

@@ -38,6 +38,7 @@ _OPENING = sa.text(
     f" WHEN set_config('lock_timeout', :patience, true) || {_TIMEOUTS} <> ''"
     " THEN CAST(:lock AS bigint) END)"
 )
+_LOCK = sa.text("SELECT 1 FROM pg_advisory_xact_lock(CAST(:lock AS bigint))")
 _SET = sa.text("SELECT set_config(:name, :value, true)")
 _SETTING = r"\s*(?:-c\s*|--)([\w.-]+)=((?:\\.|[^\s\\])*)"
 
@@ -61,7 +62,7 @@ class Postgres:
 
     @contextlib.contextmanager
     def write(self, subject: tuple[object, ...]) -> Iterator[Transaction]:
-        lock = int(hashed("ciel", *subject)[:15], 16) if subject else None
+        lock = _lock_of(subject) if subject else None
         with self.engine.connect() as sql:
             try:
                 now = _begin(sql, lock)
@@ -72,6 +73,9 @@ class Postgres:
                 now = _begin(sql, lock)
             yield Transaction(sql, now)
 
+    def lock(self, tx: Transaction, subject: tuple[object, ...]) -> None:
+        tx.sql.execute(_LOCK, {"lock": _lock_of(subject)})
+
     def allow_seconds(self, tx: Transaction, seconds: float) -> None:
         """Give the rest of a transaction more time, though not for waiting on locks."""
         tx.sql.execute(sa.text(f"SELECT {_TIMEOUTS}"), {"patience": _milliseconds(seconds)})
@@ -81,6 +85,10 @@ class Postgres:
 
     def after_fork_in_child(self) -> None:
         self.engine.dispose(close=False)
+
+
+def _lock_of(subject: tuple[object, ...]) -> int:
+    return int(hashed("ciel", *subject)[:15], 16)
 
 
 def _begin(sql: sa.Connection, lock: int | None) -> datetime:

@@ -2,11 +2,13 @@
 
 A call with a key, as every call in a run has, finds its approval by that key, for good. A call
 without one finds it by user, tool and arguments, until the approval has been used or has expired.
+
+A model repeats a call when its user writes again. So within one user's session, a model's call
+joins the approval of an identical one that still waits, and then runs under that call's key.
 """
 
 from __future__ import annotations
 
-import secrets
 from datetime import timedelta
 from typing import Any
 
@@ -14,11 +16,11 @@ import sqlalchemy as sa
 
 import ciel
 from ciel import Decision
-from ciel_ledger import _identity
+from ciel_ledger import _identity, _inbox
 from ciel_ledger._database import Database
 from ciel_ledger._engines import Transaction
 from ciel_ledger._inbox import has_lapsed, is_approval
-from ciel_ledger._tables import approvals, calls, hashed, owned_by
+from ciel_ledger._tables import JOINED, approvals, calls, hashed, owned_by, runs
 
 EXPIRED = "its approval expired"
 # For a call that has begun, but has no approval as it now is. It may only learn its outcome.
@@ -43,11 +45,108 @@ def _review_by_key(database: Database, call: ciel.Call, ttl: timedelta) -> Decis
         # If policy has begun to ask about a suspended call, a person can still let it go on.
         if begun and not is_approved and not _identity.is_suspended(begun):
             return ONLY_TO_TELL
+        key = None
         if approval is None:
-            return _request(tx, call, ttl, repeats=_repeated_by_nested_call(tx, call))
-        if has_lapsed(tx, approval) and not (begun and is_approved):
+            approval = _join(database, tx, call, ttl)
+            if approval is None:
+                repeats = _repeated_in_chat(tx, call) or _repeated_by_nested_call(tx, call)
+                return _request(tx, call, ttl, repeats=repeats)
+        if approval.status == JOINED:
+            if not (approval := _joined_by(tx, approval)):
+                return Decision.deny("its approval no longer exists")
+            key, begun = approval.call_key, _identity.find_call(tx, tenant_id, approval.key_hash)
+        if has_lapsed(tx, approval) and not (begun and approval.status == "approved"):
             return Decision.deny(EXPIRED, id=approval.id)
-        return _verdict(call, approval, None)
+        return _verdict(call, approval, key)
+
+
+def _join(
+    database: Database, tx: Transaction, call: ciel.Call, ttl: timedelta
+) -> sa.Row[Any] | None:
+    """If an identical call of the session waits, record that this one joins it."""
+    if not _may_join(call):
+        return None
+    database.lock(tx, "chat", call.context.tenant_id, call.context.user, call.context.session_id)
+    query = approvals.select().where(
+        _in_same_chat(call),
+        _asks_the_same(call),
+        approvals.c.status.in_(["pending", "approved"]),
+        approvals.c.expires_at > tx.now,
+        approvals.c.call_key.is_not(None),
+    )
+    for other in tx.sql.execute(query.order_by(approvals.c.requested_at)).all():
+        if _can_join(tx, call, other):
+            row = _inbox.new_row(tx, call, ttl) | {"status": JOINED, "joins": other.id}
+            return tx.sql.execute(approvals.insert().returning(approvals), row).one()
+    return None
+
+
+def _may_join(call: ciel.Call) -> bool:
+    """A host that gives two calls two keys of its own means two calls."""
+    root_key = _identity.outermost(call).context.idempotency_key
+    return call.context.session_id is not None and _identity.is_in_chat(call.run_id, root_key)
+
+
+def _can_join(tx: Transaction, call: ciel.Call, other: sa.Row[Any]) -> bool:
+    if _identity.is_made_by_tool(call) and other.root_hash == _identity.root_hash(call):
+        return False  # Unlike a model, a tool's code means it when it makes a call twice.
+    if other.root_hash is None and not _identity.is_in_chat(other.run_id, other.call_key):
+        return False
+    if other.toolset != _discovering_toolset(call):
+        return False
+    if other.status == "pending":
+        return True
+    begun = _identity.find_call(tx, other.tenant_id, other.key_hash)
+    if begun:
+        return not begun.result or begun.result["error_kind"] == "result_pending"
+    # It is approved and has not begun. Unless policy has refused it since, it is about to.
+    if other.run_id is None:
+        return other.edits is None
+    is_open = sa.func.coalesce(runs.c.status, "waiting") == "waiting"
+    its_run = sa.exists().where(
+        owned_by(runs, other.tenant_id), runs.c.run_id == other.run_id, is_open
+    )
+    return other.run_id != call.run_id and bool(tx.sql.scalar(sa.select(its_run)))
+
+
+def _joined_by(tx: Transaction, row: sa.Row[Any]) -> sa.Row[Any] | None:
+    return tx.sql.execute(approvals.select().where(is_approval(row.joins, row.tenant_id))).first()
+
+
+def has_begun(database: Database, call: ciel.Call) -> bool:
+    """Tell whether a call was claimed before, by itself or by one that shares its approval."""
+    tenant_id, key_hash = call.context.tenant_id, hashed(call.context.idempotency_key)
+    with database.read() as tx:
+        if _may_join(call):
+            approval = _identity.find_approval(tx, tenant_id, key_hash)
+            if approval and approval.status == JOINED:
+                approval = _joined_by(tx, approval)
+            if approval and approval.status == "approved":
+                return _identity.find_call(tx, tenant_id, approval.key_hash) is not None
+        return _identity.is_same_step(call, _identity.find_call(tx, tenant_id, key_hash))
+
+
+def _in_same_chat(call: ciel.Call) -> sa.ColumnElement[bool]:
+    """Match the approvals of the call's user in its session, or without one in its run."""
+    context = call.context
+    own = owned_by(approvals, context.tenant_id) & (approvals.c.kind == "approval")
+    if context.session_id is None:
+        return own & (approvals.c.run_id == call.run_id)
+    return own & (approvals.c.session_id == context.session_id)
+
+
+def _asks_the_same(call: ciel.Call) -> sa.ColumnElement[bool]:
+    """Both hashes cover the user. Validation may add a fresh id, which only the likeness shows."""
+    is_same_text = approvals.c.fingerprint == _identity.fingerprint(call)
+    return is_same_text | (approvals.c.likeness == _identity.likeness(call))
+
+
+def _repeated_in_chat(tx: Transaction, call: ciel.Call) -> str | None:
+    """Return the approval under which an identical call has run, as it was asked or as edited."""
+    if call.context.session_id is None and call.run_id is None:
+        return None
+    is_identical = _asks_the_same(call) | (approvals.c.ran_as == _identity.likeness(call))
+    return _latest_that_ran(tx, call, _in_same_chat(call), is_identical)
 
 
 def _review_by_content(database: Database, call: ciel.Call, ttl: timedelta) -> Decision:
@@ -58,7 +157,7 @@ def _review_by_content(database: Database, call: ciel.Call, ttl: timedelta) -> D
         )
         approval = tx.sql.execute(query).first()
         if approval is None:
-            return _request(tx, call, ttl, lookup=lookup)
+            return _request(tx, call, ttl, lookup=lookup, repeats=_repeated_in_chat(tx, call))
         begun = _identity.find_call(tx, tenant_id, approval.key_hash)
         is_running = (
             begun and not begun.result and (begun.waits_until or begun.lease_until) > tx.now
@@ -78,18 +177,25 @@ def _repeated_by_nested_call(tx: Transaction, call: ciel.Call) -> str | None:
     """Outside a run, a caller's retry of a finished parent asks for its nested calls again."""
     if call.parent is None or call.run_id is not None:
         return None
-    has_run = sa.exists().where(
-        owned_by(calls, call.context.tenant_id),
-        calls.c.key_hash == approvals.c.key_hash,
-        calls.c.attempt > 0,
+    return _latest_that_ran(
+        tx,
+        call,
+        approvals.c.expires_at > tx.now,
+        approvals.c.fingerprint == _identity.fingerprint(call),
         calls.c.root_hash != _identity.root_hash(call),
     )
+
+
+def _latest_that_ran(
+    tx: Transaction, call: ciel.Call, *conditions: sa.ColumnElement[bool]
+) -> str | None:
     query = sa.select(approvals.c.id).where(
         owned_by(approvals, call.context.tenant_id),
         approvals.c.status == "approved",
-        approvals.c.expires_at > tx.now,
-        approvals.c.fingerprint == _identity.fingerprint(call),
-        has_run,
+        calls.c.tenant_id == approvals.c.tenant_id,
+        calls.c.key_hash == approvals.c.key_hash,
+        calls.c.attempt > 0,
+        *conditions,
     )
     id: str | None = tx.sql.scalar(query.order_by(approvals.c.expires_at.desc()).limit(1))
     return id
@@ -107,7 +213,9 @@ def _verdict(call: ciel.Call, approval: sa.Row[Any], key: str | None) -> Decisio
     if approval.status == "pending":
         return Decision.wait(id=approval.id)
     if approval.status == "approved":
-        return Decision.approve(id=approval.id, by=approval.decided_by, idempotency_key=key)
+        return Decision.approve(
+            id=approval.id, by=approval.decided_by, idempotency_key=key, arguments=approval.edits
+        )
     return Decision.deny(denial(approval), id=approval.id, by=approval.decided_by)
 
 
@@ -117,32 +225,7 @@ def denial(approval: sa.Row[Any]) -> str:
     return f"a person denied it: {approval.reason}" if approval.reason else "a person denied it"
 
 
-def _request(
-    tx: Transaction,
-    call: ciel.Call,
-    ttl: timedelta,
-    *,
-    lookup: str | None = None,
-    repeats: str | None = None,
-) -> Decision:
-    id, context = secrets.token_hex(8), call.context
-    key = context.idempotency_key if call.keyed else _identity.key_of_approval(id)
-    row = {
-        "tenant_id": context.tenant_id,
-        "id": id,
-        "lookup": lookup,
-        "key_hash": hashed(key),
-        "fingerprint": _identity.fingerprint(call),
-        "status": "pending",
-        "tool": call.name,
-        "toolset": _discovering_toolset(call),
-        "arguments": call.masked_arguments,
-        "user": context.user,
-        "session_id": context.session_id,
-        "run_id": call.run_id,
-        "repeats": repeats,
-        "requested_at": tx.now,
-        "expires_at": tx.now + ttl,
-    }
+def _request(tx: Transaction, call: ciel.Call, ttl: timedelta, **more: str | None) -> Decision:
+    row = _inbox.new_row(tx, call, ttl) | {"toolset": _discovering_toolset(call)} | more
     tx.sql.execute(approvals.insert(), row)
-    return Decision.wait(id=id)
+    return Decision.wait(id=row["id"])

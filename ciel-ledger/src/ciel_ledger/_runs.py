@@ -15,14 +15,14 @@ import attrs
 import sqlalchemy as sa
 
 from ciel.runtime import RunConflict, RunState
-from ciel_ledger import _steps
+from ciel_ledger import _conversations, _steps, _transcripts, _waking
 from ciel_ledger._contents import Contents, Damaged
 from ciel_ledger._database import Database
 from ciel_ledger._deadlines import paced
 from ciel_ledger._engines import Transaction
 from ciel_ledger._run_cache import RunCache
 from ciel_ledger._steps import Outline, Replay
-from ciel_ledger._tables import approvals, runs, steps
+from ciel_ledger._tables import of_run, runs, steps
 from ciel_ledger._values import LedgerError, Tenants
 
 UNREADABLE = (Damaged, ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -36,26 +36,15 @@ _SPARE_STEPS = 100
 _STATE_IS_IN_STEPS = '{"format":"steps"}'
 
 
-def _of_run(table: sa.Table) -> sa.ColumnElement[bool]:
-    return (table.c.tenant_id == sa.bindparam("tenant")) & (table.c.run_id == sa.bindparam("run"))
-
-
-_HEAD = sa.select(runs.c.version, runs.c.steps, runs.c.stamp).where(_of_run(runs))
-_WHOLE_STATE = sa.select(runs.c.state).where(_of_run(runs), runs.c.stamp.is_(None))
-_UPDATE = runs.update().where(_of_run(runs))
+_HEAD = sa.select(runs.c.version, runs.c.steps, runs.c.stamp).where(of_run(runs))
+_WHOLE_STATE = sa.select(runs.c.state).where(of_run(runs), runs.c.stamp.is_(None))
+_UPDATE = runs.update().where(of_run(runs))
 _STEPS = (
     steps.select()
-    .where(_of_run(steps), steps.c.number.between(sa.bindparam("first"), sa.bindparam("last")))
+    .where(of_run(steps), steps.c.number.between(sa.bindparam("first"), sa.bindparam("last")))
     .order_by(steps.c.number)
 )
-_DELETE_STEPS = steps.delete().where(_of_run(steps)).returning(steps.c.content)
-# With no call open, nothing that a person decides could still take effect.
-_WITHDRAW_REQUESTS = (
-    approvals.update()
-    .where(_of_run(approvals), approvals.c.status == "pending")
-    .where(approvals.c.expires_at > sa.bindparam("now"))
-    .values(status="withdrawn")
-)
+_DELETE_STEPS = steps.delete().where(of_run(steps)).returning(steps.c.content)
 
 
 @attrs.frozen
@@ -123,6 +112,10 @@ class Runs:
                 if contents.write_some(tx, is_new_owner=head is None):
                     _write_step(tx, state, contents, before, after, body)
                     _write_head(tx, state, after, is_new=head is None)
+                    if state.info.remember:
+                        _conversations.on_save(self._database, tx, state)
+                    if head:
+                        _waking.on_save(tx, state)
                     return after
 
     def _stored_log(self, tenant_id: str | None, run_id: str) -> Log:
@@ -172,15 +165,14 @@ def _write_head(tx: Transaction, state: RunState, log: Log, *, is_new: bool) -> 
         "session_id": info.session_id,
         "steps": log.steps,
         "stamp": log.stamp,
+        "usage": state.usage.to_dict(),
     }
     if is_new:
         new = {"tenant_id": info.tenant_id, "run_id": info.run_id, "started_at": tx.now}
-        tx.sql.execute(runs.insert(), row | new)
-        return
-    this = {"tenant": info.tenant_id, "run": info.run_id}
-    tx.sql.execute(_UPDATE, row | this)
-    if not state.answers:
-        tx.sql.execute(_WITHDRAW_REQUESTS, this | {"now": tx.now})
+        about = {"parent_run_id": info.parent_run_id, "prompt": _transcripts.excerpt(state)}
+        tx.sql.execute(runs.insert(), row | new | about)
+    else:
+        tx.sql.execute(_UPDATE, row | {"tenant": info.tenant_id, "run": info.run_id})
 
 
 def read(

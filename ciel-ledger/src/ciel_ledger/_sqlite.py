@@ -43,6 +43,9 @@ class Sqlite:
             tx.sql.exec_driver_sql("BEGIN IMMEDIATE")
             yield Transaction(tx.sql, datetime.now(UTC))
 
+    def lock(self, tx: Transaction, subject: tuple[object, ...]) -> None:
+        """A write has locked the whole file."""
+
     def allow_seconds(self, tx: Transaction, seconds: float) -> None:
         """SQLite has no timeouts of its own to extend."""
 

@@ -9,9 +9,18 @@ import sqlalchemy as sa
 
 import ciel
 from ciel_ledger._columns import ExactText, Instant, Json, TenantId
-from ciel_ledger._values import ALL_TENANTS, Tenants
+from ciel_ledger._values import ALL_TENANTS, AllUsers, Tenants, Users
+
+JOINED = "joined"  # The status of a row that only says which approval its call has joined.
 
 metadata = sa.MetaData()
+
+
+def _index_if_set(name: str, *columns: str) -> sa.Index:
+    """Return an index of the rows in which the last of its columns is set."""
+    is_set = sa.text(f"{columns[-1]} IS NOT NULL")
+    return sa.Index(name, *columns, sqlite_where=is_set, postgresql_where=is_set)
+
 
 runs = sa.Table(
     "ciel_runs",
@@ -25,10 +34,19 @@ runs = sa.Table(
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("user_id", ExactText, key="user"),
     sa.Column("session_id", ExactText),
-    sa.Column("started_at", Instant),  # The first release did not record it.
+    sa.Column("started_at", Instant),
     # The number and the stamp of its last step.
     sa.Column("steps", sa.Integer),
     sa.Column("stamp", sa.Text),
+    sa.Column("parent_run_id", ExactText),
+    # These two are copies for listings: the start of the prompt, and `Usage.to_dict()`.
+    sa.Column("prompt", ExactText),
+    sa.Column("usage", Json),
+    sa.Index("ciel_runs_started", "tenant_id", "started_at", "run_id"),
+    sa.Index("ciel_runs_user", "tenant_id", "user", "started_at", "run_id"),
+    sa.Index("ciel_runs_status", "tenant_id", "status", "started_at", "run_id"),
+    _index_if_set("ciel_runs_session", "tenant_id", "session_id"),
+    _index_if_set("ciel_runs_parent", "tenant_id", "parent_run_id"),
 )
 
 # What each save added to a run: in `text`, or if that is long, under the digest `content`.
@@ -79,6 +97,25 @@ approvals = sa.Table(
     sa.Column("arguments", Json, nullable=False),
     # For a discovered tool, its toolset. Another one may take its name during an outage.
     sa.Column("toolset", ExactText),
+    sa.Column("kind", sa.Text, nullable=False, server_default="approval"),
+    sa.Column("call_key", ExactText),  # A call that joins this approval runs under that key.
+    sa.Column("joins", ExactText),
+    sa.Column("tool_call_id", ExactText),
+    sa.Column("root_hash", sa.Text),
+    sa.Column("likeness", sa.Text),
+    # The arguments that the approver changed, and the likeness of the call that then ran.
+    sa.Column("edits", Json),
+    sa.Column("ran_as", sa.Text),
+    # For a deferred result: what the tool gave to `Deferred`, and what was then supplied.
+    sa.Column("data", Json),
+    sa.Column("outcome", Json),
+    sa.Column("wake_at", Instant),  # `_waking.py` explains it.
+    sa.Index("ciel_approvals_order", "tenant_id", "status", "requested_at", "id"),
+    sa.Index("ciel_approvals_time", "tenant_id", "requested_at", "id"),
+    _index_if_set("ciel_approvals_session", "tenant_id", "session_id"),
+    _index_if_set("ciel_approvals_joins", "tenant_id", "joins"),
+    _index_if_set("ciel_approvals_root", "tenant_id", "root_hash"),
+    _index_if_set("ciel_approvals_wake", "wake_at"),
     sa.Index("ciel_approvals_lookup", "tenant_id", "lookup", unique=True),
     sa.Index("ciel_approvals_key", "tenant_id", "key_hash", unique=True),
     sa.Index("ciel_approvals_inbox", "status", "tenant_id", "expires_at"),
@@ -143,10 +180,125 @@ audit = sa.Table(
     sa.Column("arguments", Json, nullable=False),
     # The end of the short lease, which the process that runs the tool renews.
     sa.Column("alive_until", Instant),
+    sa.Column("requested_arguments", Json),
+    sa.Column("tool_call_id", ExactText),
+    sa.Column("parent_key", ExactText),
+    sa.Index("ciel_audit_run", "tenant_id", "run_id", "id"),
     sa.Index("ciel_audit_tenant", "tenant_id", "id"),
     sa.Index("ciel_audit_at", "at"),
     sqlite_autoincrement=True,  # So that no id is used again after pruning.
 )
+
+# A conversation. Its random id keeps a new one apart from a deleted one of the same name.
+sessions = sa.Table(
+    "ciel_sessions",
+    metadata,
+    sa.Column("tenant_id", TenantId, primary_key=True),
+    sa.Column("id", ExactText, primary_key=True),
+    sa.Column("key_hash", sa.Text, nullable=False),  # It is made of the user and the session.
+    sa.Column("user_id", ExactText, key="user"),
+    sa.Column("session_id", ExactText, nullable=False),
+    sa.Column("title", ExactText, nullable=False),
+    sa.Column("started_at", Instant, nullable=False),
+    sa.Column("updated_at", Instant, nullable=False),
+    sa.Column("length", sa.Integer, nullable=False),
+    # The run that wrote last, and the number since which no other run has written.
+    sa.Column("last_run", ExactText, nullable=False),
+    sa.Column("last_run_since", sa.Integer, nullable=False),
+    # A model is shown `summary` in place of the messages before this number.
+    sa.Column("first_shown", sa.Integer, nullable=False),
+    sa.Column("summary", Json),
+    sa.Index("ciel_sessions_key", "tenant_id", "key_hash", unique=True),
+    sa.Index("ciel_sessions_used", "tenant_id", "updated_at", "id"),
+    sa.Index("ciel_sessions_user", "tenant_id", "user", "updated_at", "id"),
+)
+
+messages = sa.Table(
+    "ciel_messages",
+    metadata,
+    sa.Column("tenant_id", TenantId, primary_key=True),
+    sa.Column("conversation", sa.Text, primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("run_id", ExactText, nullable=False),
+    sa.Column("position", sa.Integer),
+    sa.Column("at", Instant, nullable=False),
+    sa.Column("is_open", sa.Boolean, nullable=False),
+    sa.Column("size", sa.Integer, nullable=False),
+    sa.Column("text", sa.Text, nullable=False),  # It is `ChatMessage.to_dict()` as JSON.
+    sa.Index("ciel_messages_run", "tenant_id", "conversation", "run_id", "position"),
+)
+
+# The runs that have, or wait for, the turn in a conversation.
+turns = sa.Table(
+    "ciel_turns",
+    metadata,
+    sa.Column("tenant_id", TenantId, primary_key=True),
+    sa.Column("key_hash", sa.Text, primary_key=True),
+    sa.Column("run_id", ExactText, primary_key=True),
+    sa.Column("user_id", ExactText, key="user"),
+    sa.Column("number", sa.Integer, nullable=False),
+    sa.Column("alive_until", Instant, nullable=False),
+)
+
+# A model request. While it has `alive_until`, it is a reservation, and its counts are bounds.
+requests = sa.Table(
+    "ciel_requests",
+    metadata,
+    sa.Column("id", ExactText, primary_key=True),
+    sa.Column("tenant_id", TenantId, nullable=False),
+    sa.Column("at", Instant, nullable=False),
+    sa.Column("day", sa.Text, nullable=False),
+    sa.Column("user_id", ExactText, key="user"),
+    sa.Column("session_id", ExactText),
+    sa.Column("run_id", ExactText),
+    sa.Column("parent_key", ExactText),
+    sa.Column("model", ExactText, nullable=False),
+    sa.Column("input_tokens", sa.BigInteger, nullable=False),
+    sa.Column("output_tokens", sa.BigInteger, nullable=False),
+    sa.Column("cached_tokens", sa.BigInteger, nullable=False),
+    sa.Column("cache_write_tokens", sa.BigInteger, nullable=False),
+    sa.Column("reasoning_tokens", sa.BigInteger, nullable=False),
+    sa.Column("picodollars", sa.BigInteger),
+    sa.Column("duration_ms", sa.Double),
+    sa.Column("error", ExactText),
+    sa.Column("alive_until", Instant),
+    sa.Index("ciel_requests_time", "tenant_id", "at", "id"),
+    sa.Index("ciel_requests_run", "tenant_id", "run_id"),
+    _index_if_set("ciel_requests_reserved", "tenant_id", "alive_until"),
+)
+
+# What an account has spent on a day. An account is a user's hash, or "" for the whole tenant.
+totals = sa.Table(
+    "ciel_totals",
+    metadata,
+    sa.Column("tenant_id", TenantId, primary_key=True),
+    sa.Column("account", sa.Text, primary_key=True),
+    sa.Column("day", sa.Text, primary_key=True),
+    sa.Column("tokens", sa.BigInteger, nullable=False),
+    sa.Column("picodollars", sa.BigInteger, nullable=False),
+)
+
+# The requests and calls of the last minute, for tenants whose rate is limited.
+rates = sa.Table(
+    "ciel_rates",
+    metadata,
+    sa.Column("tenant_id", TenantId, primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("account", sa.Text, nullable=False),
+    sa.Column("at", Instant, nullable=False),
+    sa.Index("ciel_rates_time", "tenant_id", "kind", "at"),
+)
+
+
+def of_run(table: sa.Table) -> sa.ColumnElement[bool]:
+    """Match the rows of the run that the parameters `tenant` and `run` name."""
+    return (table.c.tenant_id == sa.bindparam("tenant")) & (table.c.run_id == sa.bindparam("run"))
+
+
+def is_or_joins(id: str) -> sa.ColumnElement[bool]:
+    """Match an approval, and the rows of the calls that have joined it."""
+    return (approvals.c.id == id) | (approvals.c.joins == id)
 
 
 def owned_by(table: sa.Table, tenant_id: Tenants) -> sa.ColumnElement[bool]:
@@ -154,6 +306,19 @@ def owned_by(table: sa.Table, tenant_id: Tenants) -> sa.ColumnElement[bool]:
     if tenant_id is ALL_TENANTS:
         return sa.true()
     return table.c.tenant_id == (one_tenant(tenant_id) or "")
+
+
+def account_of(user: str | None) -> str:
+    return hashed(user)
+
+
+def of_user(table: sa.Table, user: Users) -> sa.ColumnElement[bool]:
+    """The condition that keeps a query to one user's rows."""
+    if isinstance(user, AllUsers):
+        return sa.true()
+    if not isinstance(user, str | None):
+        raise TypeError(f"user= is one user's id as text, not {user!r:.100}.")
+    return table.c.user == user if "user" in table.c else table.c.account == account_of(user)
 
 
 def one_tenant(tenant_id: object) -> str | None:

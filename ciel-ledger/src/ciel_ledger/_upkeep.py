@@ -1,4 +1,4 @@
-"""Pruning by age, and erasing a tenant. Each goes in short steps, which are operations."""
+"""Pruning by age, and erasing a tenant or a user. Each goes in short operations."""
 
 from __future__ import annotations
 
@@ -10,12 +10,29 @@ import sqlalchemy as sa
 
 from ciel_ledger._contents import PART_CHARS
 from ciel_ledger._database import Database
-from ciel_ledger._tables import approvals, audit, calls, contents, owned_by, runs, steps
-from ciel_ledger._values import ALL_TENANTS, Tenants
+from ciel_ledger._tables import (
+    JOINED,
+    approvals,
+    audit,
+    calls,
+    contents,
+    messages,
+    of_user,
+    owned_by,
+    rates,
+    requests,
+    runs,
+    sessions,
+    steps,
+    totals,
+    turns,
+)
+from ciel_ledger._values import ALL_TENANTS, Tenants, Users
 
 # In this order, an interruption repeats no call.
-_RECORDS = (runs, approvals, calls, audit)
-_PARTS_OF_RECORDS = (steps, contents)
+_RECORDS = (runs, approvals, calls, audit, sessions, requests)
+_COUNTERS = (turns, totals, rates)
+_PARTS_OF_RECORDS = (steps, contents, messages)
 
 _ROWS_PER_SCAN = 1000
 # These bound a transaction, so that calls do not wait long for SQLite's lock.
@@ -23,6 +40,7 @@ _ROWS_PER_DELETE = 250
 _CHARS_PER_DELETE = 8 * PART_CHARS
 _SIZES: dict[sa.Table, sa.ColumnElement[Any]] = {
     contents: contents.c.size,
+    messages: messages.c.size,
     runs: sa.case((runs.c.stamp.is_(None), PART_CHARS // 4), else_=0),
 }
 
@@ -38,22 +56,46 @@ def prune(database: Database, age: timedelta, tenant_id: Tenants, ttl: timedelta
     is_abandoned = (runs.c.updated_at < _before(now, ttl)) & ~_has(
         runs, approvals, "run_id", is_open
     )
-    still_waits = calls.c.waits_until.is_not(None) & (calls.c.waits_until > now)
+    # A deferred call of a run is kept by that run instead.
+    still_waits = (
+        calls.c.waits_until.is_not(None)
+        & (calls.c.waits_until > now)
+        & (calls.c.result.is_(None) | calls.c.run_id.is_(None))
+    )
     root = calls.alias()
     root_is_open = sa.exists().where(
         root.c.tenant_id == calls.c.tenant_id,
         root.c.key_hash == calls.c.root_hash,
         root.c.result.is_(None),
     )
+    parent = runs.alias()
+    parent_is_open = sa.exists().where(
+        parent.c.tenant_id == runs.c.tenant_id,
+        parent.c.run_id == runs.c.parent_run_id,
+        sa.func.coalesce(parent.c.status, "waiting") == "waiting",
+    )
+    is_same_user = runs.c.user.is_not_distinct_from(sessions.c.user)
+    joiner = approvals.alias()
+    is_joined = sa.exists().where(
+        joiner.c.tenant_id == approvals.c.tenant_id,
+        joiner.c.joins == approvals.c.id,
+        runs.c.tenant_id == joiner.c.tenant_id,
+        runs.c.run_id == joiner.c.run_id,
+    )
     cutoff = _before(now, age)
     old = {
-        runs: (runs.c.updated_at < cutoff) & (has_ended | is_abandoned),
+        runs: (runs.c.updated_at < cutoff)
+        & (has_ended | is_abandoned)
+        & ~parent_is_open.correlate(runs),
         approvals: (sa.func.coalesce(approvals.c.decided_at, approvals.c.requested_at) < cutoff)
         & (
             (approvals.c.expires_at <= now)
+            | (approvals.c.status == JOINED)
+            | ((approvals.c.kind == "result") & approvals.c.run_id.is_not(None))
             | _has(approvals, calls, "key_hash", calls.c.result.is_not(None))
         )
         & ~_has(approvals, calls, "key_hash", still_waits)
+        & ~is_joined.correlate(approvals)
         & ~_has(approvals, runs, "run_id"),
         calls: (calls.c.lease_until < cutoff)
         & ~still_waits
@@ -62,16 +104,25 @@ def prune(database: Database, age: timedelta, tenant_id: Tenants, ttl: timedelta
         & ~_has(calls, approvals, "key_hash"),
         audit: (audit.c.at < cutoff)
         & (audit.c.lease_until.is_(None) | (audit.c.lease_until <= now)),
+        sessions: (sessions.c.updated_at < cutoff)
+        & ~_has(sessions, runs, "session_id", is_same_user, ~has_ended),
+        requests: (requests.c.at < cutoff)
+        & (requests.c.alive_until.is_(None) | (requests.c.alive_until <= now)),
+        turns: turns.c.alive_until <= now,
+        # This month's totals are what a budget is checked against.
+        totals: totals.c.day < min(cutoff.date(), now.date().replace(day=1)).isoformat(),
+        rates: rates.c.at < now - timedelta(minutes=1),
+        messages: _has_no_owner(messages),
         steps: _has_no_owner(steps),
         contents: (contents.c.stored_at < cutoff) & _has_no_owner(contents),
     }
-    for table in (*_RECORDS, *_PARTS_OF_RECORDS):
+    for table in (*_RECORDS, *_COUNTERS, *_PARTS_OF_RECORDS):
         yield from _delete(database, table, tenant_id, old[table])
 
 
-def erase(database: Database, tenant_id: str | None) -> Iterator[int]:
-    for table in _RECORDS:
-        yield from _delete(database, table, tenant_id, sa.true())
+def erase(database: Database, tenant_id: str | None, user: Users) -> Iterator[int]:
+    for table in (*_RECORDS, *_COUNTERS):
+        yield from _delete(database, table, tenant_id, of_user(table, user))
     for table in _PARTS_OF_RECORDS:  # A run that has begun meanwhile must stay whole.
         yield from _delete(database, table, tenant_id, _has_no_owner(table))
     database.empty_log()
@@ -90,6 +141,12 @@ def _has(table: sa.Table, other: sa.Table, column: str, *more: sa.ColumnElement[
 def _has_no_owner(table: sa.Table) -> sa.ColumnElement[bool]:
     if table is steps:
         return ~_has(steps, runs, "run_id")
+    if table is messages:
+        same = (
+            sessions.c.tenant_id == messages.c.tenant_id,
+            sessions.c.id == messages.c.conversation,
+        )
+        return ~sa.exists().where(*same).correlate(messages)
     return ~_owns(runs.c.run_id) & ~_owns(calls.c.run_id) & ~_owns(calls.c.key_hash)
 
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from ciel_ledger._deadlines import current
 from ciel_ledger._values import LedgerError
 
-HEAD = "0003"
+HEAD = "0004"
 VERSION_TABLE = "ciel_ledger_version"  # Not Alembic's default, which the host may be using.
 
 _locks: dict[int, threading.Lock] = {}  # By process, since a forked child needs a free one.
