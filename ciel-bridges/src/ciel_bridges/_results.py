@@ -1,24 +1,29 @@
 """The text of a result, for a model that runs outside Ciel's own agent loop."""
 
 import ciel
+from ciel.runtime import PendingCall, pending_calls
 
 
 def pending_approvals(result: ciel.ToolResult) -> list[dict[str, str]]:
-    """Return the id and tool of each approval that a call or its nested calls wait for."""
-    if result.error_kind != "approval_pending":
-        return []
-    if nested := result.metadata.get("pending"):
-        return [{"id": call["id"], "tool": call["tool"]} for call in nested]
-    approval_id = result.metadata.get("approval_id")
-    return [{"id": approval_id, "tool": result.name}] if approval_id else []
+    """Return the id and tool of each entry in the inbox that a call waits for."""
+    return [{"id": call.id, "tool": call.tool} for call in _in_inbox(result)]
 
 
 def text_of(result: ciel.ToolResult) -> str:
-    """Return a result's text with its approval ids, since there is no run that lists them."""
-    approvals = pending_approvals(result)
-    if not approvals:
-        return result.text
-    if len(approvals) == 1:
-        return f"{result.text} Its approval id is {approvals[0]['id']}."
-    ids = ", ".join(f"{approval['id']} ({approval['tool']})" for approval in approvals)
-    return f"{result.text} Its approval ids are {ids}."
+    """Return a result's text with the ids of what it waits for, since no run lists them."""
+    text, calls = result.text, _in_inbox(result)
+    if pending_calls(result):  # No result follows by itself here, so this call has failed.
+        text = f"Error: {text.removeprefix('Error: ')}"
+    if not calls:
+        return text
+    kind = "approval" if all(call.kind == "approval" for call in calls) else "pending"
+    if len(calls) == 1:
+        return f"{text} Its {kind} id is {calls[0].id}."
+    ids = ", ".join(f"{call.id} ({call.tool})" for call in calls)
+    return f"{text} Its {kind} ids are {ids}."
+
+
+def _in_inbox(result: ciel.ToolResult) -> list[PendingCall]:
+    """An approver may say to wait without an id. The call's own id then stands in for one."""
+    has_id = result.metadata.keys() & {"approval_id", "result_id", "pending"}
+    return pending_calls(result) if has_id else []

@@ -49,11 +49,22 @@ class Adapter:
     session_id: TextOption = attrs.field(validator=_refuse_async)
     roles: RolesOption = attrs.field(converter=_checked_roles, validator=_refuse_async)
     deps: Any = attrs.field(validator=_refuse_async, repr=False)
+    pause: bool = attrs.field()
 
     @toolbox.validator
     def _check_toolbox(self, _: object, toolbox: object) -> None:
         if not isinstance(toolbox, ciel.Toolbox):
             raise TypeError("Pass a toolbox, as in ciel.Toolbox(tools=[…], toolsets=[…]).")
+
+    @pause.validator
+    def _check_pause(self, _: object, pause: object) -> None:
+        if not isinstance(pause, bool):
+            raise TypeError(f"pause= takes True or False, not {pause!r}.")
+        if pause and not hasattr(self.toolbox.plugins.ask_one("ciel_run_store"), "awithdraw"):
+            raise ciel.ConfigError(
+                "pause=True needs the ledger, which lets a resumed call run only once. "
+                "Build the toolbox with plugins=[ciel_ledger.Ledger()]."
+            )
 
     @property
     def reads_the_run(self) -> bool:

@@ -10,7 +10,7 @@ from langchain_core.tools import BaseTool
 from langgraph.runtime import get_runtime
 
 import ciel
-from ciel.runtime import Tool
+from ciel.runtime import Tool, run_sync
 from ciel_bridges._frameworks.adapter import (
     Adapter,
     CallOptions,
@@ -18,6 +18,7 @@ from ciel_bridges._frameworks.adapter import (
     TextOption,
     parameters_of,
 )
+from ciel_bridges._frameworks.langchain_pausing import PausingCall
 from ciel_bridges._results import text_of
 
 
@@ -30,6 +31,7 @@ def for_langchain(
     session_id: TextOption = None,
     roles: RolesOption = None,
     deps: Any = None,
+    pause: bool = False,
 ) -> AgentMiddleware[Any, Any]: ...
 @overload
 def for_langchain(
@@ -40,6 +42,7 @@ def for_langchain(
     session_id: TextOption = None,
     roles: Callable[[Any], Iterable[str] | None],
     deps: Any = None,
+    pause: bool = False,
 ) -> AgentMiddleware[Any, Any]: ...
 @overload
 def for_langchain(  # type: ignore[overload-overlap]
@@ -50,6 +53,7 @@ def for_langchain(  # type: ignore[overload-overlap]
     session_id: TextOption = None,
     roles: Iterable[str] | None = None,
     deps: Callable[[Any], object],
+    pause: bool = False,
 ) -> AgentMiddleware[Any, Any]: ...
 @overload
 def for_langchain(
@@ -60,6 +64,7 @@ def for_langchain(
     session_id: TextOption = None,
     roles: Iterable[str] | None = None,
     deps: object = None,
+    pause: bool = False,
 ) -> list[BaseTool]: ...
 def for_langchain(
     toolbox: ciel.Toolbox,
@@ -69,13 +74,16 @@ def for_langchain(
     session_id: TextOption = None,
     roles: RolesOption = None,
     deps: Any = None,
+    pause: bool = False,
 ) -> list[BaseTool] | AgentMiddleware[Any, Any]:
-    """Return tools for `create_agent(tools=…)`. Each option may be a function of the `Runtime`.
+    """Return tools for `create_agent(tools=…)`. The caller's options may be functions of the run.
 
     Where `tenant_id`, `roles` or `deps` is a function, the result is for
     `create_agent(middleware=[…])`, because only middleware can offer each run its own tools.
+
+    With `pause=True`, a call that waits interrupts the graph, which needs a checkpointer.
     """
-    adapter = Adapter(toolbox, tenant_id, user, session_id, roles, deps)
+    adapter = Adapter(toolbox, tenant_id, user, session_id, roles, deps, pause)
     if callable(tenant_id) or callable(adapter.roles) or callable(deps):
         return CielMiddleware(adapter)
     if callable(user):
@@ -112,11 +120,17 @@ class CielTool(BaseTool):
 
     def _run(self, arguments: Any, call_id: str | None) -> Any:
         toolbox = self._adapter.toolbox
+        if self._adapter.pause:
+            call = PausingCall(toolbox, self.name, arguments, call_id, self._call_options())
+            return self._reply(run_sync(call.make()), call_id)
         result = toolbox.call(self.name, arguments, tool_call_id=call_id, **self._call_options())
         return self._reply(result, call_id)
 
     async def _arun(self, arguments: Any, call_id: str | None) -> Any:
         toolbox = self._adapter.toolbox
+        if self._adapter.pause:
+            call = PausingCall(toolbox, self.name, arguments, call_id, self._call_options())
+            return self._reply(await call.make(), call_id)
         result = await toolbox.acall(
             self.name, arguments, tool_call_id=call_id, **self._call_options()
         )

@@ -18,6 +18,7 @@ from agents.tool_context import ToolContext
 import ciel
 from ciel.runtime import Tool, ToolSpec
 from ciel_bridges._frameworks.adapter import Adapter, RolesOption, TextOption, parameters_of
+from ciel_bridges._frameworks.openai_pausing import pausing_tool
 from ciel_bridges._results import text_of
 
 
@@ -30,14 +31,17 @@ def for_openai_agents(
     roles: RolesOption = None,
     deps: Any = None,
     tenants: Iterable[str] | None = None,
+    pause: bool = False,
 ) -> list[AgentsTool]:
-    """Return tools for `Agent(tools=…)`. Each option but `tenants` may be a function of the run.
+    """Return tools for `Agent(tools=…)`. The caller's options may be functions of the run.
 
     An agent of that SDK has a fixed list, so the list has the tools of every role, and a run is
     offered only its caller's. Where `tenant_id` is a function, the list has the tools of all
     `tenants`, which by default are those in the config.
+
+    With `pause=True`, a call that waits becomes one of the run's `interruptions`.
     """
-    adapter = Adapter(toolbox, tenant_id, user, session_id, roles, deps)
+    adapter = Adapter(toolbox, tenant_id, user, session_id, roles, deps, pause)
     distinct: dict[str, list[Tool]] = {}
     for tenant in _tenants(toolbox, tenants) if callable(tenant_id) else [tenant_id]:
         for tool in toolbox.all_tools(tenant_id=tenant):
@@ -92,10 +96,9 @@ def _function_tool(tool: Tool, adapter: Adapter, listings: _SharedListings) -> F
         result = await adapter.toolbox.acall(
             tool.name, arguments, tool_call_id=run.tool_call_id, **adapter.call_options(run)
         )
-        text = text_of(result)
-        return [ToolOutputText(text=text), *map(_output, result.media)] if result.media else text
+        return _to_output(result)
 
-    return FunctionTool(
+    plain = FunctionTool(
         name=tool.spec.wire_name,
         description=tool.spec.description,
         params_json_schema=parameters_of(tool),
@@ -103,6 +106,12 @@ def _function_tool(tool: Tool, adapter: Adapter, listings: _SharedListings) -> F
         strict_json_schema=False,
         is_enabled=is_enabled,
     )
+    return pausing_tool(plain, tool.name, adapter, _to_output) if adapter.pause else plain
+
+
+def _to_output(result: ciel.ToolResult) -> Any:
+    text = text_of(result)
+    return [ToolOutputText(text=text), *map(_output, result.media)] if result.media else text
 
 
 def _output(media: ciel.Media) -> ToolOutputImage | ToolOutputFileContent:

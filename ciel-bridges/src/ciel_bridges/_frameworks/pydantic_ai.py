@@ -10,6 +10,7 @@ from pydantic_core import SchemaValidator, core_schema
 
 import ciel
 from ciel.runtime import Tool
+from ciel_bridges._frameworks import pydantic_pausing
 from ciel_bridges._frameworks.adapter import Adapter, RolesOption, TextOption, parameters_of
 from ciel_bridges._results import text_of
 
@@ -24,9 +25,13 @@ def for_pydantic_ai(
     session_id: TextOption = None,
     roles: RolesOption = None,
     deps: Any = None,
+    pause: bool = False,
 ) -> AbstractToolset[Any]:
-    """Return a toolset for `Agent(toolsets=…)`. Each option may be a function of `RunContext`."""
-    return CielToolset(Adapter(toolbox, tenant_id, user, session_id, roles, deps))
+    """Return a toolset for `Agent(toolsets=…)`. The caller's options may be functions of the run.
+
+    With `pause=True`, a call that waits ends the run with `DeferredToolRequests`.
+    """
+    return CielToolset(Adapter(toolbox, tenant_id, user, session_id, roles, deps, pause))
 
 
 class CielToolset(AbstractToolset[Any]):
@@ -38,6 +43,8 @@ class CielToolset(AbstractToolset[Any]):
         return None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        if self._adapter.pause:
+            await pydantic_pausing.close_rejected_calls(self._adapter, ctx)
         tools = await self._adapter.toolbox.atools(**self._adapter.listing_options(ctx))
         return {
             tool.spec.wire_name: ToolsetTool(
@@ -52,9 +59,12 @@ class CielToolset(AbstractToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        result = await self._adapter.toolbox.acall(
-            name, tool_args, tool_call_id=ctx.tool_call_id, **self._adapter.call_options(ctx)
-        )
+        if self._adapter.pause:
+            result = await pydantic_pausing.call_or_pause(self._adapter, ctx, name, tool_args)
+        else:
+            result = await self._adapter.toolbox.acall(
+                name, tool_args, tool_call_id=ctx.tool_call_id, **self._adapter.call_options(ctx)
+            )
         if result.error is not None:
             raise ToolFailed(text_of(result))  # Unlike ModelRetry, it never ends the run.
         files = [BinaryContent(media.data, media_type=media.mime_type) for media in result.media]

@@ -1,0 +1,88 @@
+"""What the adapters share for `pause=True`. The rules:
+
+1. Each call has an idempotency key that is made from the framework's saved state. A resume repeats
+   the call under that key, so the ledger runs it at most once.
+2. Only the ledger can approve a call. An approval in the framework means "ask the ledger again",
+   because its saved state and its answers often come from a client.
+3. A rejection in the framework stands, and withdraws what the call has left in the inbox.
+"""
+
+import hashlib
+from typing import Any
+
+import attrs
+
+import ciel
+from ciel.runtime import pending_calls
+from ciel_bridges._frameworks.adapter import CallOptions
+
+_WAITING = ("approval_pending", "result_pending")
+_MOST_RECORDS = 1000
+# With this prefix, the ledger lets a repeated call join the waiting approval of its session.
+_MADE_BY_MODEL = "ciel-model"
+
+
+def key_of(*parts: object, under: str = _MADE_BY_MODEL) -> str:
+    """Saved runs find their approvals by this key, so its recipe must never change."""
+    return f"{under}-{hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]}"
+
+
+def must_pause(result: ciel.ToolResult) -> bool:
+    """Tell whether a call waits, runs in another process, or met an outage of the ledger."""
+    is_outage = result.error_kind == "denied" and result.exception is not None
+    return is_outage or result.error_kind in (*_WAITING, "in_progress")
+
+
+def pause_data(result: ciel.ToolResult) -> dict[str, Any]:
+    """Return what a framework shows of a paused call. Its arguments are masked."""
+    return {"pending": [call.to_dict() for call in pending_calls(result)]}
+
+
+def rejection(message: object) -> ciel.ToolResult:
+    """Return the result of a call that was rejected in the framework."""
+    error = f"The call was rejected: {message}" if message else "The call was rejected."
+    fields = {"error": error, "error_kind": "denied", "text": f"Error: {error}"}
+    return ciel.ToolResult.from_dict(ciel.ToolResult().to_dict() | fields)
+
+
+@attrs.frozen
+class PausedCalls:
+    """One caller's calls that have waited, as the ledger's audit trail shows them."""
+
+    _toolbox: ciel.Toolbox
+    _caller: CallOptions
+
+    async def latest_key(self, prefix: str) -> str | None:
+        """Return the key of the latest call that has waited, among the keys with this prefix."""
+        keys = [record.idempotency_key for record in await self._records()]
+        return next((key for key in reversed(keys) if key.startswith(prefix)), None)
+
+    async def reject(self, key: str) -> bool:
+        """Withdraw what a call and its nested calls wait for. Return False if it is too late."""
+        own = next((r for r in await self._records() if r.idempotency_key == key), None)
+        if own is None:  # It is not this user's call, so there is nothing to withdraw.
+            return True
+        await self._ledger.awithdraw(key, tenant_id=self._caller["tenant_id"])
+        return not await self._has_gone_on(own)
+
+    @property
+    def _ledger(self) -> Any:
+        return self._toolbox.plugins.ask_one("ciel_run_store")
+
+    async def _records(self) -> list[Any]:
+        records = []
+        for outcome in _WAITING:
+            records += await self._audit(outcome=outcome, last=_MOST_RECORDS)
+        return sorted(records, key=lambda record: record.id)
+
+    async def _has_gone_on(self, waiting: Any) -> bool:
+        return any(
+            later.idempotency_key == waiting.idempotency_key
+            and later.outcome not in (*_WAITING, "denied")
+            for later in await self._audit(tool=waiting.tool, since=waiting.at)
+        )
+
+    async def _audit(self, **filters: object) -> list[Any]:
+        tenant_id, user = self._caller["tenant_id"], self._caller["user"]
+        records = self._ledger.aaudit(tenant_id=tenant_id, user=user, **filters)
+        return [record async for record in records if record.user == user]

@@ -1,0 +1,82 @@
+"""Pausing a run of Pydantic AI while a call waits.
+
+A deferred result also pauses as an approval. With `CallDeferred`, whoever resumes the run would
+supply the result, and the ledger would never hear of it.
+"""
+
+import uuid
+from datetime import UTC
+from itertools import takewhile
+from typing import Any
+
+from pydantic_ai import (
+    ApprovalRequired,
+    ModelRequest,
+    ModelResponse,
+    RunContext,
+    ToolCallPart,
+    ToolReturnPart,
+    UserError,
+)
+
+import ciel
+from ciel_bridges._frameworks import pausing
+from ciel_bridges._frameworks.adapter import Adapter
+
+
+async def call_or_pause(
+    adapter: Adapter, ctx: RunContext[Any], name: str, arguments: dict[str, Any]
+) -> ciel.ToolResult:
+    """Return a call's final result, or else raise `ApprovalRequired`."""
+    caller = adapter.call_options(ctx)
+    paused = pausing.PausedCalls(adapter.toolbox, caller)
+    found = _find_call(ctx, ctx.tool_call_id)
+    key = await _key(ctx, *found, paused) if found else uuid.uuid4().hex
+    result = await adapter.toolbox.acall(
+        name, arguments, tool_call_id=ctx.tool_call_id, idempotency_key=key, **caller
+    )
+    if found and pausing.must_pause(result):
+        raise ApprovalRequired(pausing.pause_data(result))
+    is_refused_unasked = result.error_kind == "denied" and "approval_id" not in result.metadata
+    if found and ctx.tool_call_approved and is_refused_unasked:
+        _refuse_override(name, found[1], arguments)
+    return result
+
+
+def _refuse_override(name: str, call: ToolCallPart, arguments: dict[str, Any]) -> None:
+    if arguments != call.args_as_dict():
+        raise UserError(
+            f"override_args cannot change the waiting call of {name!r}. Edit it with "
+            "ledger.approve(id, arguments=…), and resume without override_args."
+        )
+
+
+async def close_rejected_calls(adapter: Adapter, ctx: RunContext[Any]) -> None:
+    """Find the calls of the latest reply that were rejected, since no toolset is told of them."""
+    since_reply = takewhile(lambda message: isinstance(message, ModelRequest), ctx.messages[::-1])
+    for part in [part for request in since_reply for part in request.parts]:
+        if not isinstance(part, ToolReturnPart) or part.outcome != "denied":
+            continue
+        if found := _find_call(ctx, part.tool_call_id):
+            paused = pausing.PausedCalls(adapter.toolbox, adapter.call_options(ctx))
+            await paused.reject(await _key(ctx, *found, paused))
+
+
+def _find_call(ctx: RunContext[Any], id: str | None) -> tuple[ModelResponse, ToolCallPart] | None:
+    """Return the latest reply and its one call of this id. Only such a call can be resumed."""
+    for message in reversed(ctx.messages):
+        if isinstance(message, ModelResponse):
+            calls = [call for call in message.tool_calls if call.tool_call_id == id]
+            return (message, calls[0]) if len(calls) == 1 else None
+    return None
+
+
+async def _key(
+    ctx: RunContext[Any], reply: ModelResponse, call: ToolCallPart, paused: pausing.PausedCalls
+) -> str:
+    """A model may reuse an id, so the reply's run and time tell its calls apart."""
+    prefix = pausing.key_of("pydantic-ai", ctx.conversation_id, call.tool_call_id)
+    # A history that a UI adapter has rebuilt from a client's messages has lost both.
+    if reply.run_id is None and (key := await paused.latest_key(prefix)):
+        return key
+    return pausing.key_of(reply.run_id, reply.timestamp.astimezone(UTC).isoformat(), under=prefix)
