@@ -72,3 +72,28 @@ def test_chat_remembers_until_it_is_cleared(cli, model, encoding):
     typed = "one\r\n\ntwo\n/clear\nthree\n/exit\nfour\n".encode(encoding)
     answers = cli("chat", *model('"1", heard, heard'), input=typed).stdout
     assert answers.splitlines() == ["1", "heard one|1|two", "heard three"]
+
+
+def test_a_session_is_only_a_label_without_the_ledger(cli, model):
+    chat = cli("chat", "--session", "s", *model('"1", heard'), input="one\ntwo\n")
+    assert (chat.stdout, "not stored" in chat.stderr) == ("1\nheard one|1|two\n", True)
+    remember = "run", "Hi", "--remember", *model("heard")
+    assert "--session" in cli(*remember, code=2).stderr
+    assert "needs the ledger" in cli(*remember, "--session", "s", code=2).stderr
+
+
+def test_the_calls_of_a_sub_agent_are_indented(cli, model, write):
+    source = """
+        import ciel
+        from ciel.testing import ScriptedProvider, tool_call
+
+        _inner = ciel.Agent(
+            provider=ScriptedProvider(tool_call("look"), "Found."),
+            tools=[ciel.tool(lambda: "here", name="look")],
+        )
+        research = _inner.as_tool(name="research", description="Finds things.")
+    """
+    script = 'tool_call("research", prompt="it"), "Done."'
+    result = cli("run", "Go", "--tools", write("sub.py", source), *model(script))
+    assert result.stderr.splitlines()[1:] == ["  → look {}", "  ← look: here", "← research: Found."]
+    assert result.stdout == "Done.\n"

@@ -31,6 +31,7 @@ _WIND_DOWN_SECONDS = 5
 _WAKE_SECONDS = 0.2  # A Ctrl-C that lands just before a wait begins does not interrupt it.
 _LOGGED_PROGRESS_SECONDS = 1
 _ERASE_LINE = "\r\x1b[K"
+_SUB_AGENT_INDENT = "  "
 _END = object()
 
 
@@ -94,15 +95,16 @@ class LiveOutput:
         match event:
             case TextDelta(text) if self._shows_text:
                 self._write(text)
-            case CallStarted(call):
+            case CallStarted(call, parent_call_id=parent):
                 self._end_line()
                 sent = "" if call.arguments is None else as_json(call.arguments)
-                note(one_line(f"→ {call.name} {sent}", columns()), fg="cyan")
+                indent = _SUB_AGENT_INDENT if parent else ""
+                note(indent + one_line(f"→ {call.name} {sent}", columns() - len(indent)), fg="cyan")
             case CallProgress():
                 self._show_progress(event)
-            case CallFinished(result):
+            case CallFinished(result, parent_call_id=parent):
                 self._end_line()
-                show_result(result)
+                show_result(result, _SUB_AGENT_INDENT if parent else "")
             case _Question(call, answer) if answer.set_running_or_notify_cancel():
                 self._end_line()
                 answer.set_result(_ask(call))

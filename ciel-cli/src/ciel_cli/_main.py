@@ -16,6 +16,7 @@ from ciel.runtime import Plugins, installed
 from ciel_cli import _exits
 from ciel_cli._commands import agent, call, check, listing, scaffold, show
 from ciel_cli._output import note, one_line
+from ciel_cli._response import show_error
 
 COMMANDS = "ciel.commands"
 
@@ -27,8 +28,9 @@ _MISTAKES = (ciel.ConfigError, ciel.DefinitionError, ciel.TenantRequired, ciel.U
 # Our own distributions are in no registry, so each is installed from its folder.
 _SIBLINGS = {
     "mcp": "'./ciel-bridges[mcp]'",
+    "serve": "./ciel-ledger ./ciel-bridges ./ciel-server",
     "worker": "./ciel-ledger ./ciel-temporal",
-    **dict.fromkeys(["approvals", "audit", "ledger", "resume"], "./ciel-ledger"),
+    **dict.fromkeys(["approvals", "audit", "ledger", "resume", "runs", "usage"], "./ciel-ledger"),
 }
 
 
@@ -71,7 +73,9 @@ class _Program(click.Group):
         except (ciel.CielError, OSError) as error:
             if ctx.params.get("verbose"):
                 note(traceback.format_exc())
-            note(f"Error: {_error_message(error)}", fg="red")
+            show_error(error)
+            if isinstance(error, ciel.LimitExceeded):
+                ctx.exit(_exits.LIMITED)
             ctx.exit(_exits.MISTAKE if isinstance(error, _MISTAKES) else _exits.FAILED)
 
     def _added(self) -> dict[str, str]:
@@ -91,12 +95,6 @@ def _load(name: str) -> click.Command:
         f"The entry point {name!r} offers no click command of that name. "
         "Give the entry point and its command the same name."
     )
-
-
-def _error_message(error: Exception) -> str:
-    if isinstance(error, ciel.TenantRequired):
-        return "Tenants are declared, so say whose call this is with --tenant ID."
-    return str(error)
 
 
 class _LogHandler(logging.Handler):

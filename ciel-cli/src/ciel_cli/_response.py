@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Iterable
-from typing import Any
-
-import attrs
+from datetime import timedelta
 
 import ciel
 from ciel.runtime import PendingCall
@@ -14,6 +13,8 @@ from ciel_cli import _exits
 from ciel_cli._faults import show_faults
 from ciel_cli._output import as_json, columns, note, one_line, print_json, print_text
 from ciel_cli._setup import options_given
+
+WAITING_KINDS = ("approval_pending", "result_pending")
 
 _ENDINGS = {
     "max_turns": "Stopped: the model was still calling tools at the limit of turns.",
@@ -29,7 +30,7 @@ def print_response(response: ciel.AgentResponse, *, as_json: bool = False) -> No
     With `as_json`, print one object instead, the same as `ciel run --json` does.
     """
     if as_json:
-        print_json(_as_data(response))
+        print_json({key: value for key, value in response.to_dict().items() if key != "messages"})
         return
     show_faults(response.faults)
     for result in response.tool_results:
@@ -44,38 +45,56 @@ def exit_code(response: ciel.AgentResponse) -> int:
     return {"done": _exits.OK, "waiting": _exits.WAITING}.get(response.status, _exits.FAILED)
 
 
-def show_result(result: ciel.ToolResult) -> None:
+def show_result(result: ciel.ToolResult, indent: str = "") -> None:
+    width = columns() - len(indent)
     if result.error is None:
         media = "".join(f"[{item.mime_type}] " for item in result.media)
-        note(one_line(f"← {result.name}: {media}{result.text}", columns()), dim=True)
+        note(indent + one_line(f"← {result.name}: {media}{result.text}", width), dim=True)
+    elif result.error_kind in WAITING_KINDS:  # Its text is meant for the model.
+        note(indent + one_line(f"… {result.name} waits ({result.error_kind})", width), fg="yellow")
     else:
         line = f"✗ {result.name} ({result.error_kind}): {result.error}"
-        note(one_line(line, 3 * columns()), fg="yellow")
+        note(indent + one_line(line, 3 * width), fg="yellow")
 
 
 def show_pending(calls: Iterable[PendingCall]) -> None:
     for call in calls:
-        note(f"  {call.id}  {one_line(call.tool)} {as_json(dict(call.arguments))}")
+        line = f"  {call.id}  {one_line(call.tool)} {as_json(dict(call.arguments))}"
+        note(f"{line}  (its result; {as_json(call.data)})" if call.kind == "result" else line)
 
 
 def show_ending(response: ciel.AgentResponse) -> None:
     if response.status == "waiting":
-        note(f"Run {response.run_id} is waiting{' for approval of:' if response.pending else '.'}")
+        if not response.pending:
+            reason, advice = ".", "Try again later"
+        elif all(call.kind == "approval" for call in response.pending):
+            reason, advice = " for approval of:", "Decide with `ciel approvals`, then"
+        else:
+            reason, advice = " for:", "Supply a result with `ciel approvals complete`, then"
+        note(f"Run {response.run_id} is waiting{reason}")
         show_pending(response.pending)
-        again = shlex.join(["ciel", "resume", response.run_id, *options_given()])
-        advice = "Decide with `ciel approvals`, then" if response.pending else "Try again later"
-        note(f"{advice}: {again}")
+        note(f"{advice}: {_resume_command(response)}")
     elif response.status in _ENDINGS:
         note(_ENDINGS[response.status], fg="yellow")
 
 
-def _as_data(response: ciel.AgentResponse) -> dict[str, Any]:
-    return {
-        "status": response.status,
-        "text": response.text,
-        "run_id": response.run_id,
-        "tool_results": [result.to_dict() for result in response.tool_results],
-        "pending": [attrs.asdict(call) for call in response.pending],
-        "usage": attrs.asdict(response.usage),
-        "faults": dict(response.faults),
-    }
+def show_error(error: Exception) -> None:
+    message = str(error)
+    if isinstance(error, ciel.TenantRequired):
+        message = "Tenants are declared, so say whose call this is with --tenant ID."
+    note(f"Error: {message}", fg="red")
+    if isinstance(error, ciel.LimitExceeded):
+        for advice in getattr(error, "__notes__", ()):
+            note(advice)
+
+
+def limit_advice(error: ciel.LimitExceeded, run: ciel.AgentResponse) -> str:
+    """Say when and how a run that a limit has stopped can go on."""
+    when = "Waiting will not help. Change the config, then"
+    if error.retry_after is not None:
+        when = f"Go on in {timedelta(seconds=math.ceil(error.retry_after))} with"
+    return f"The run is stored. {when}: {_resume_command(run)}"
+
+
+def _resume_command(response: ciel.AgentResponse) -> str:
+    return shlex.join(["ciel", "resume", response.run_id, *options_given()])

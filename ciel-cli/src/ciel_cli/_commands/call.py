@@ -9,7 +9,7 @@ import click
 
 import ciel
 from ciel.events import CallProgress
-from ciel.runtime import PendingCall, ToolCall
+from ciel.runtime import ToolCall, pending_calls
 from ciel_cli import _exits
 from ciel_cli._commands.shared import (
     CallerOptions,
@@ -22,15 +22,15 @@ from ciel_cli._commands.shared import (
 from ciel_cli._faults import read_faults, show_faults
 from ciel_cli._input import read_stdin
 from ciel_cli._live import LiveOutput
-from ciel_cli._output import note, print_json, print_text
-from ciel_cli._response import show_pending
+from ciel_cli._output import as_json, note, print_json, print_text
+from ciel_cli._response import WAITING_KINDS, show_pending
 from ciel_cli._setup import Setup, pass_setup
 
 _EXIT_CODES = {
     None: _exits.OK,
     "unknown_tool": _exits.MISTAKE,
     "invalid_arguments": _exits.MISTAKE,
-    "approval_pending": _exits.WAITING,
+    **dict.fromkeys(WAITING_KINDS, _exits.WAITING),
 }
 
 
@@ -101,11 +101,14 @@ def _arguments(words: tuple[str, ...]) -> str | dict[str, str]:
 
 
 def _print(result: ciel.ToolResult) -> None:
-    if result.error_kind == "approval_pending" and result.metadata.get("pending"):
-        note(result.text, fg="yellow")
-        show_pending(PendingCall(**nested) for nested in result.metadata["pending"])
-    elif result.error_kind == "approval_pending":
-        note(f"{result.error} Its id is {result.metadata.get('approval_id')}.", fg="yellow")
+    if (pending := pending_calls(result)) and result.metadata.get("pending"):
+        note("The tool has not finished. It waits for:", fg="yellow")
+        show_pending(pending)
+    elif pending:
+        what = "its result" if pending[0].kind == "result" else "approval"
+        note(f"The call is waiting for {what}. Its id is {pending[0].id}.", fg="yellow")
+        if pending[0].data is not None:
+            note(f"  {as_json(pending[0].data)}")
     elif result.error is not None:
         note(result.text, fg="red")
     else:

@@ -21,7 +21,7 @@ NO_TOOLS = (
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 session_option = click.option(
-    "--session", "session_id", metavar="ID", help="The session, for a tool's context."
+    "--session", "session_id", metavar="ID", help="The session that this belongs to."
 )
 _user_option = click.option("--user", metavar="NAME", help="The user to act for.")
 _role_option = click.option(

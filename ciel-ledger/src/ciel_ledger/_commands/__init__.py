@@ -5,8 +5,10 @@ import click
 import ciel
 from ciel_ledger._commands.approvals import approvals, resume
 from ciel_ledger._commands.audit import audit, ledger
+from ciel_ledger._commands.runs import runs
+from ciel_ledger._commands.usage import usage
 
 
 @ciel.hookimpl
 def ciel_commands() -> list[click.Command]:
-    return [approvals, audit, ledger, resume]
+    return [approvals, audit, ledger, resume, runs, usage]

@@ -6,6 +6,8 @@ import contextlib
 import getpass
 import shlex
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
@@ -14,6 +16,7 @@ import ciel_cli
 from ciel.runtime import resumed, run_sync
 from ciel_cli import Setup
 from ciel_ledger._commands import shared
+from ciel_ledger._commands.edits import read_edits
 from ciel_ledger._values import ALL_TENANTS, Approval
 
 _by_option = click.option("--by", metavar="NAME", help="Who decides; your login name by default.")
@@ -21,38 +24,67 @@ _by_option = click.option("--by", metavar="NAME", help="Who decides; your login 
 
 @click.group()
 def approvals() -> None:
-    """See and decide the calls that wait for a person."""
+    """See and decide the calls that wait for a person or a result."""
 
 
 @approvals.command("list")
 @shared.all_tenants_option
+@click.option("--user", help="Only this user's calls.")
+@click.option("--kind", type=click.Choice(["approval", "result"]), help="Only what waits for that.")
 @shared.ledger_option
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
 @ciel_cli.pass_setup(tools=False)
-def list_pending(setup: Setup, all_tenants: bool, url: str | None, as_json: bool) -> None:
+def list_pending(
+    setup: Setup, all_tenants: bool, url: str | None, as_json: bool, **filters: Any
+) -> None:
     """List the calls that wait, oldest first."""
     ledger = shared.open_ledger(setup, url)
-    pending = ledger.pending(tenant_id=shared.chosen_tenants(setup, all_tenants))
+    pending = ledger.pending(tenant_id=shared.chosen_tenants(setup, all_tenants), **filters)
     if as_json:
         ciel_cli.print_json([approval.to_dict() for approval in pending])
     elif pending:
         headers = ("ID", "TENANT", "USER", "EXPIRES", "CALL")
         ciel_cli.print_table(headers, map(_row, pending))
-    elif ledger.pending(tenant_id=ALL_TENANTS, limit=1):
+    elif ledger.pending(tenant_id=ALL_TENANTS, limit=1, **filters):
         ciel_cli.print_text("Nothing waits here. Other tenants' calls do: --all-tenants", err=True)
     else:
-        ciel_cli.print_text("Nothing waits for approval.", err=True)
+        ciel_cli.print_text("Nothing waits for approval or for a result.", err=True)
 
 
 @approvals.command()
 @click.argument("id")
+@click.option(
+    "--set",
+    "assignments",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="Change an argument; repeatable.",
+)
+@click.option("--force", is_flag=True, help="Do not check the changes first.")
 @_by_option
 @shared.ledger_option
-@ciel_cli.pass_setup(tools=False)
-def approve(setup: Setup, id: str, by: str | None, url: str | None) -> None:
-    """Let a call run, once."""
+@ciel_cli.pass_setup()
+def approve(
+    setup: Setup,
+    id: str,
+    assignments: tuple[str, ...],
+    force: bool,
+    by: str | None,
+    url: str | None,
+) -> None:
+    """Let a call run, once.
+
+    Changes are checked first: against the tool, if the config, --tools or --toolset offers it.
+    """
     ledger, tenant_id = shared.open_ledger(setup, url), shared.chosen_tenant(setup)
-    _show_decision(setup, ledger.approve(id, tenant_id=tenant_id, by=_decider(by)))
+    by, edits = _decider(by), None
+    if assignments:
+        edits = read_edits(
+            setup, ledger.approval(id, tenant_id=tenant_id), assignments, force=force
+        )
+    with _refusing_bad_values():
+        approval = ledger.approve(id, tenant_id=tenant_id, by=by, arguments=edits)
+    _show_decision(setup, approval)
 
 
 @approvals.command()
@@ -65,6 +97,38 @@ def deny(setup: Setup, id: str, reason: str | None, by: str | None, url: str | N
     """Refuse a call."""
     ledger, tenant_id = shared.open_ledger(setup, url), shared.chosen_tenant(setup)
     _show_decision(setup, ledger.deny(id, tenant_id=tenant_id, by=_decider(by), reason=reason))
+
+
+@approvals.command()
+@click.argument("id")
+@click.option("--output", "text", metavar="TEXT", help="The result, as text.")
+@click.option("--output-json", "data", metavar="JSON", help="The result, as JSON.")
+@click.option("--error", metavar="TEXT", help="Why the work failed; the model reads it.")
+@_by_option
+@shared.ledger_option
+@ciel_cli.pass_setup(tools=False)
+def complete(
+    setup: Setup,
+    id: str,
+    text: str | None,
+    data: str | None,
+    error: str | None,
+    by: str | None,
+    url: str | None,
+) -> None:
+    """Supply the result that a deferred call waits for."""
+    if [text, data, error].count(None) != 2 or error == "":
+        raise click.UsageError("Give one of --output TEXT, --output-json JSON and --error TEXT.")
+    try:
+        output = text if data is None else shared.read_json(data)
+    except ValueError as problem:
+        raise click.UsageError(f"--output-json is not JSON: {problem}.") from None
+    ledger, tenant_id = shared.open_ledger(setup, url), shared.chosen_tenant(setup)
+    with _refusing_bad_values():
+        entry = ledger.complete(
+            id, tenant_id=tenant_id, by=_decider(by), output=output, error=error
+        )
+    _show_decision(setup, entry)
 
 
 @click.command()
@@ -86,7 +150,7 @@ def resume(
     url: str | None,
     as_json: bool,
 ) -> None:
-    """Go on with a run that waits or was interrupted."""
+    """Go on with a run that waits, met a limit or was interrupted."""
     if url and "ledger" in setup.config.plugins:
         raise click.UsageError("The config names a ledger already. Leave out --ledger.")
     toolbox = setup.toolbox(plugins=[shared.open_ledger(setup, url)] if url else [])
@@ -95,10 +159,8 @@ def resume(
     if not force:
         _check_tools(toolbox, run_id, setup.tenant_id)
     agent = setup.agent(toolbox=toolbox, instructions=instructions)
-    with contextlib.redirect_stdout(sys.stderr):  # A tool that prints would spoil --json.
-        response = agent.resume(run_id, tenant_id=setup.tenant_id, roles=roles or None)
-    ciel_cli.print_response(response, as_json=as_json)
-    sys.exit(ciel_cli.exit_code(response))
+    events = agent.astream_resume(run_id, tenant_id=setup.tenant_id, roles=roles or None)
+    sys.exit(ciel_cli.exit_code(ciel_cli.print_stream(events, as_json=as_json)))
 
 
 def _check_tools(toolbox: ciel.Toolbox, run_id: str, tenant_id: str | None) -> None:
@@ -116,12 +178,17 @@ def _check_tools(toolbox: ciel.Toolbox, run_id: str, tenant_id: str | None) -> N
             )
 
 
+@contextlib.contextmanager
+def _refusing_bad_values() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
 def _row(approval: Approval) -> tuple[object, ...]:
-    call = f"{approval.tool} {shared.exactly(approval.arguments)}"
-    if approval.repeats:
-        call = f"(has run before, under {approval.repeats}) {call}"
     expires = shared.local_time(approval.expires_at)
-    return approval.id, approval.tenant_id, approval.user, expires, call
+    return approval.id, approval.tenant_id, approval.user, expires, shared.describe(approval)
 
 
 def _decider(by: str | None) -> str:
@@ -134,8 +201,10 @@ def _decider(by: str | None) -> str:
 
 
 def _show_decision(setup: Setup, approval: Approval) -> None:
-    call = f"{approval.tool} {shared.exactly(approval.arguments)}"
+    call = shared.call_text(approval.tool, approval.arguments, approval.edited_arguments)
     ciel_cli.print_text(f"{approval.status.capitalize()} by {approval.decided_by}: {call}")
+    if approval.repeats and approval.status == "approved":
+        ciel_cli.print_text(f"The same call has run before, under {approval.repeats}.", err=True)
     if approval.run_id:
         tenant = ["--tenant", approval.tenant_id] if approval.tenant_id else []
         command = shlex.join(["ciel", "resume", approval.run_id, *tenant])

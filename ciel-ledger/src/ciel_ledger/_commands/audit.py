@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 import click
@@ -16,12 +15,15 @@ from ciel_ledger._durations import read_duration
 from ciel_ledger._values import ALL_TENANTS, AuditRecord
 
 
-def _time(text: str) -> datetime:
-    with contextlib.suppress(ValueError, OverflowError):
-        return datetime.now(UTC) - read_duration(text)
-    with contextlib.suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(text.strip()).astimezone(UTC)
-    raise ValueError(f"expected an age such as 12h, or a time such as 2026-03-01T09:30: {text!r}")
+def _checked_user(text: str) -> str:
+    if not text:  # An unset shell variable must not come to mean everyone.
+        raise ValueError("expected a user's name")
+    return text
+
+
+_user_option = click.option(
+    "--user", type=_checked_user, metavar="NAME", help="Only this user's records."
+)
 
 
 @click.command()
@@ -31,8 +33,7 @@ def _time(text: str) -> datetime:
 @click.option("--run", "run_id", metavar="ID", help="Only this run's calls.")
 @click.option("--tool", metavar="NAME", help="Only calls of this tool.")
 @click.option("--outcome", type=click.Choice(OUTCOMES), metavar="KIND", help="ok, denied, …")
-@click.option("--since", type=_time, metavar="WHEN", help="An age (12h, 7d), or an ISO time.")
-@click.option("--until", type=_time, metavar="WHEN", help="Likewise.")
+@shared.period_options()
 @click.option("--last", type=click.IntRange(1), metavar="N", help="Only the newest N.")
 @click.option("--table", is_flag=True, help="Print a table instead.")
 @shared.ledger_option
@@ -52,7 +53,7 @@ def audit(setup: Setup, all_tenants: bool, table: bool, url: str | None, **filte
 
 @click.group()
 def ledger() -> None:
-    """Prune the ledger, or export or erase a tenant."""
+    """Prune the ledger, or export or erase a tenant or a user."""
 
 
 @ledger.command()
@@ -67,30 +68,44 @@ def prune(setup: Setup, older_than: timedelta, url: str | None) -> None:
 
 
 @ledger.command()
+@_user_option
 @shared.ledger_option
 @ciel_cli.pass_setup(tools=False)
-def export(setup: Setup, url: str | None) -> None:
-    """Print all that is stored for a tenant, as JSON Lines."""
-    shared.print_lines(shared.open_ledger(setup, url).export(tenant_id=shared.chosen_tenant(setup)))
+def export(setup: Setup, user: str | None, url: str | None) -> None:
+    """Print all that is stored for a tenant or one user, as JSON Lines."""
+    opened = shared.open_ledger(setup, url)
+    shared.print_lines(opened.export(tenant_id=shared.chosen_tenant(setup), **_only(user)))
 
 
 @ledger.command()
+@_user_option
 @click.option("--yes", is_flag=True, help="Do not ask.")
 @shared.ledger_option
 @ciel_cli.pass_setup(tools=False)
-def erase(setup: Setup, yes: bool, url: str | None) -> None:
-    """Delete all that is stored for a tenant."""
-    if setup.tenant_id is None:
-        raise click.UsageError("Say whose records to erase, with --tenant ID.")
-    opened = shared.open_ledger(setup, url)
-    question = f"Erase the runs, approvals and audit trail of {setup.tenant_id!r} in {opened!r}?"
+def erase(setup: Setup, user: str | None, yes: bool, url: str | None) -> None:
+    """Delete all that is stored for a tenant or one user."""
+    if setup.tenant_id is None and user is None:
+        raise click.UsageError("Say whose records to erase, with --tenant ID or --user NAME.")
+    opened, tenant_id = shared.open_ledger(setup, url), shared.chosen_tenant(setup)
+    owners = {"user": user, "tenant": tenant_id}
+    whose = " of ".join(f"the {kind} {name!r}" for kind, name in owners.items() if name is not None)
+    question = (
+        f"Erase the conversations, runs, approvals, usage and audit trail of {whose} in {opened!r}?"
+    )
     if not yes and not click.confirm(question, err=True):
         raise click.ClickException("Nothing was erased.")
-    ciel_cli.print_text(f"Records deleted: {opened.erase(tenant_id=setup.tenant_id)}")
+    ciel_cli.print_text(f"Records deleted: {opened.erase(tenant_id=tenant_id, **_only(user))}")
+
+
+def _only(user: str | None) -> dict[str, str]:
+    """To the ledger, `user=None` would mean only the records that have no user."""
+    return {} if user is None else {"user": user}
 
 
 def _row(record: AuditRecord) -> tuple[object, ...]:
     outcome = f"{record.outcome} (replayed)" if record.replayed else record.outcome
-    call = f"{record.tool} {shared.exactly(record.arguments)}"
+    requested = record.requested_arguments
+    versions = [record.arguments] if requested is None else [requested, record.arguments]
+    call = shared.call_text(record.tool, *versions)
     time = shared.local_time(record.at)
     return time, record.tenant_id, record.user, outcome, record.approver, call
