@@ -14,8 +14,6 @@ from ciel._values.errors import log_failure
 from ciel._values.markers import public
 from ciel._values.result import PROVISIONAL, ToolResult, with_fields
 
-NO_ERROR = "This is not an error, and the call must not be repeated: its result will follow."
-
 
 @public("ciel")
 @attrs.frozen
@@ -105,7 +103,7 @@ def refusal(call: Call, decision: Decision) -> ToolResult:
     """Return the outcome of a call that was not approved."""
     if decision.verdict == "wait":
         return ToolResult(
-            error=f"The tool has not run: the call is waiting for a person's approval. {NO_ERROR}",
+            error="The tool has not run: the call is waiting for a person's approval.",
             error_kind="approval_pending",
             metadata={**audit_fields(decision), "arguments": call.masked_arguments},
         )

@@ -16,7 +16,6 @@ from typing import Any
 from ciel._aio import tasks
 from ciel._aio.background import run_in_background
 from ciel._aio.threads import Job
-from ciel._calls.approval import NO_ERROR
 from ciel._calls.injection import Injector
 from ciel._calls.iterators import drain_on_this_loop
 from ciel._calls.journal import HostOutage
@@ -318,7 +317,7 @@ class Attempt:
             metadata["idempotency_key"] = record.key
         return ToolResult(
             output=deferred.data,
-            error=f"The tool has begun its work, and the call is waiting for it to end. {NO_ERROR}",
+            error="The tool has begun its work, and the call is waiting for it to end.",
             error_kind="result_pending",
             metadata=metadata,
         )

@@ -22,7 +22,6 @@ import attrs
 
 from ciel._aio.slots import Slots
 from ciel._aio.tasks import keep, resolve
-from ciel._calls.approval import NO_ERROR
 from ciel._calls.journal import HostOutage, is_open
 from ciel._calls.scope import CallRecord, Phase
 from ciel._tools.tool import Tool, is_repeatable, prefix_of
@@ -190,7 +189,7 @@ class NestedCalls:
                 "pending": [attrs.asdict(call) for call in pending],
             }
             what = "its result" if is_deferred else "a person's approval"
-            text = f"The tool has not finished: its call of {names} waits for {what}. {NO_ERROR}"
+            text = f"The tool has not finished: its call of {names} waits for {what}."
             kind: ErrorKind = "result_pending" if is_deferred else "approval_pending"
             return self.parent.encode(ToolResult(error=text, error_kind=kind, metadata=metadata))
         if self._waiting:

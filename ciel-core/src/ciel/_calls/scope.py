@@ -23,7 +23,7 @@ from ciel._values.context import NO_ROLES, Context, NestedCaller, ProgressHandle
 from ciel._values.encoding import Encoder
 from ciel._values.errors import ToolError, describe, innermost, log_failure
 from ciel._values.names import new_id
-from ciel._values.result import ErrorKind, ToolResult, encode_result, failure
+from ciel._values.result import ErrorKind, ToolResult, encode_result, failure, told_to_wait
 from ciel._values.secrets import Secrets, mask_all, values_of
 from ciel._values.spec import ToolSpec
 
@@ -332,6 +332,8 @@ class CallRecord:
         """Mask, encode and cap a plain value or a `ToolResult`, as this call's result."""
         milliseconds = (time.perf_counter() - self._started) * 1000
         encoder = encoder or Encoder(self.scope.mask)
+        if isinstance(value, ToolResult) and self.scope.run_id:
+            value = told_to_wait(value)
         return encode_result(
             value, self.id, self._name(), milliseconds, encoder, self._result_chars
         )

@@ -38,6 +38,8 @@ AUDIT_KEYS = (
 AFTER_MIDDLEWARE = "ciel.after_middleware"
 RESERVED_KEYS = frozenset([*AUDIT_KEYS, AFTER_MIDDLEWARE, "waits_for_earlier_call"])
 
+_NO_ERROR = "This is not an error, and the call must not be repeated: its result will follow."
+
 
 @public("ciel")
 @attrs.frozen(slots=False)
@@ -82,7 +84,7 @@ class ToolResult:
             media=self.media,
             tool_call_id=self.id,
             name=wire_name(self.name),
-            is_error=self.error is not None and self.error_kind not in PENDING,
+            is_error=self.error is not None and not _only_waits(self.error_kind, self.error),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -122,6 +124,17 @@ def failure(kind: ErrorKind, message: str, exception: BaseException | None = Non
     return ToolResult(error=message, error_kind=kind, exception=exception)
 
 
+def told_to_wait(result: ToolResult) -> ToolResult:
+    """In a run a pending call goes on by itself, while outside one it must be made again."""
+    if result.error_kind not in PENDING or _NO_ERROR in (result.error or ""):
+        return result
+    return with_fields(result, error=f"{result.error} {_NO_ERROR}")
+
+
+def _only_waits(kind: ErrorKind | None, error: str) -> bool:
+    return kind == "result_pending" or (kind == "approval_pending" and _NO_ERROR in error)
+
+
 def encode_result(
     outcome: Any, id: str, name: str, duration_ms: float, encoder: Encoder, limit: int
 ) -> ToolResult:
@@ -151,7 +164,7 @@ def encode_result(
         error = capped(error, limit, encoder.cut_characters)
     data = encoder.encode(outcome.output)
     text = as_text(data)
-    if error is not None and outcome.error_kind in PENDING:
+    if error is not None and _only_waits(outcome.error_kind, error):
         text = error  # A model that reads "Error" tries the call again.
     elif error is not None:
         text = f"Error: {error}" if data is None else f"Error: {error}\n{text}"
