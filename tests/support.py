@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,24 @@ def need_threads_after_main():
 def program(name):
     """The path of a program that a test needs."""
     return shutil.which(name) or missing(f"{name} is not installed")
+
+
+def node_modules(*packages):
+    """The `node_modules` folder with these npm packages, installed once into the user's cache."""
+    npm = program("npm")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ciel-tests")
+    home = cache / f"node-{zlib.crc32(' '.join(packages).encode()):08x}"
+    if not home.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=cache))
+        try:
+            quietly = ["--no-audit", "--no-fund", "--no-package-lock", "--ignore-scripts"]
+            run(npm, "install", "--prefix", draft, *quietly, *packages)
+            if not home.exists():  # Another worker may have been quicker.
+                draft.rename(home)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return home / "node_modules"
 
 
 def shared_data(name):

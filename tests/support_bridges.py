@@ -5,22 +5,20 @@ import contextlib
 import importlib.util
 import os
 import re
-import socket
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import anyio
 import httpx2
-import uvicorn
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 import ciel
 import ciel_bridges
 from support import ROOT, missing
+from support_server import running as hosted  # noqa: F401  The tests import it from here.
 
 SERVERS = ROOT / "tests" / "bridges" / "servers"
 SERVE = [sys.executable, "-m", "ciel_cli", "mcp", "serve"]
@@ -61,22 +59,6 @@ class Verifier:
     @ciel.hookimpl
     def ciel_token_verifier(self):
         return self.verify
-
-
-@contextlib.contextmanager
-def hosted(app, port=0):
-    """Run an ASGI app on loopback in a thread, and give its address."""
-    with socket.create_server(("127.0.0.1", port)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        settings = uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=0.2)
-        server = uvicorn.Server(settings)
-        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join(PATIENCE)
 
 
 @contextlib.contextmanager

@@ -1,19 +1,15 @@
 import contextlib
-import os
-import shutil
 import subprocess
 import sys
-import tempfile
 import time
 import types
-import zlib
 from pathlib import Path
 
 import pytest
 
 import ciel
 from ciel_bridges import mcp_toolset
-from support import program, run
+from support import node_modules
 
 NODE_PACKAGES = [
     "@modelcontextprotocol/conformance@0.1.13",
@@ -68,18 +64,5 @@ def way(request):
 
 @pytest.fixture(scope="session")
 def node_programs():
-    """The folder with the official MCP programs. They are installed once, into the user's cache."""
-    npm = program("npm")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ciel-tests")
-    home = cache / f"node-{zlib.crc32(' '.join(NODE_PACKAGES).encode()):08x}"
-    if not home.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=cache))
-        try:
-            quietly = ["--no-audit", "--no-fund", "--no-package-lock", "--ignore-scripts"]
-            run(npm, "install", "--prefix", draft, *quietly, *NODE_PACKAGES)
-            if not home.exists():  # Another worker may have been quicker.
-                draft.rename(home)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    return home / "node_modules" / ".bin"
+    """The folder with the official MCP programs."""
+    return node_modules(*NODE_PACKAGES) / ".bin"

@@ -73,11 +73,17 @@ class App:
         _temporal: Any,
     ) -> None:
         restore = None if _restore is None else HostFunction(_restore, "restore")
-        service = Service(_agent, _authenticate, restore, _temporal_runs(_agent, _temporal))
+        temporal = _temporal_runs(_agent, _temporal)
+        if restore and temporal:
+            raise ciel.ConfigError(
+                "On Temporal the workers resume runs, so restore= would never be asked. "
+                "Change a waiting run's roles with Client.resume(roles=)."
+            )
+        service = Service(_agent, _authenticate, restore, temporal)
         routes = [*endpoints.routes(service, ENDPOINTS), *_console.routes(Pages(service))]
         self._service = service
         self._router = Router(routes, redirect_slashes=False, lifespan=self.lifespan)
-        self._protected = Protected(self._router, service.settings)
+        self._protected = Protected(self._router, service.settings, _console.error_page)
         self._watching: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

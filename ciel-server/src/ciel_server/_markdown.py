@@ -46,6 +46,8 @@ class _Renderer(RendererHTML):
 
     def link_open(self, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
         url = str(tokens[index].attrs["href"])
+        if not url:  # The parser does not validate an empty address.
+            return "<a>"
         is_spelled_out = tokens[index].markup == "autolink"
         env["after_link"] = "" if is_spelled_out else str(_HOST.format(destination(url)))
         return str(_LINK.format(url))

@@ -12,7 +12,8 @@ import ciel
 from ciel_server._api.account import describe_caller
 from ciel_server._api.shapes import Me
 from ciel_server._api.table import ENDPOINTS
-from ciel_server._http.endpoints import Exchange, read_json
+from ciel_server._http.endpoints import Exchange
+from ciel_server._http.inputs import read_json
 from ciel_server._http.protection import base_of
 from ciel_server._refusals import Refusal
 from ciel_server._service import Service
@@ -37,7 +38,7 @@ class Pages:
         return describe_caller(self._service, caller)
 
     async def read_json(self, request: Request) -> Any:
-        return await read_json(self._service, request, self._service.settings.limits.body_bytes)
+        return await read_json(request, self._service.settings.limits.body_bytes)
 
     async def get(self, caller: ciel.Caller, path: str, /, **query: Any) -> Any:
         return await self._call(caller, "GET", path, query, None)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import secrets
 
 import ciel
@@ -10,6 +11,8 @@ from ciel_ledger import ApprovalClosed, LedgerError, UnknownApproval
 
 log = logging.getLogger("ciel.server")
 
+_INTERNAL = "An internal error occurred."
+_EXCEPTION = re.compile(r"(The tool did not run: )?[A-Z_]\w*(: |$)")
 _CODES = {
     400: "bad_request",
     401: "unauthenticated",
@@ -72,7 +75,15 @@ def refusal_for(error: BaseException) -> Refusal:
             return Refusal(502, _logged("The model did not answer.", error))
         case LedgerError():
             return Refusal(503, _logged("The database is out of reach.", error), retry_after=5)
-    return Refusal(500, _logged("An internal error occurred.", error))
+    return Refusal(500, _logged(_INTERNAL, error))
+
+
+def without_exception(error: str | None) -> str | None:
+    """Return a call's error, unless it reads like an exception, as in `KeyError: 'x'`.
+
+    The server's own runs hide those at their source. This is for the runs of other programs.
+    """
+    return _INTERNAL if error and _EXCEPTION.match(error) else error
 
 
 def _logged(what: str, error: BaseException) -> str:

@@ -24,6 +24,7 @@ class Limits(ciel.Settings):
 
     requests_per_minute: PositiveInt = 1200
     messages_per_minute: PositiveInt = 60
+    bytes_per_minute: PositiveInt = 64 * MEGABYTE
     requests_per_caller: PositiveInt = 128
     streams_per_caller: PositiveInt = 32
     streams_per_tenant: PositiveInt = 2000

@@ -48,6 +48,7 @@ async def _events(
             yield text or KEEP_ALIVE
             # Changes pile up meanwhile. A text that is slow to render is sent less often.
             await asyncio.sleep(min(max(_PAUSE_SECONDS, 5 * spent), 1))
+        yield await _news(subscription, shown)  # These include the runs that a drain waited for.
 
 
 async def _news(subscription: Subscription, shown: "_ShownTurns") -> str:

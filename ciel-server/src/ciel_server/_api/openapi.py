@@ -17,7 +17,7 @@ _BEARER = {"type": "http", "scheme": "bearer", "description": "Or the host's own
 
 def describe(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
     """Return the description, without `servers`."""
-    types = {shapes.Error: None}
+    types: dict[Any, None] = {shapes.Error: None}
     for endpoint in endpoints:
         used = [endpoint.body, endpoint.returns]
         types |= dict.fromkeys(each for each in used if each and not isinstance(each, str))
@@ -44,7 +44,7 @@ def _operation(endpoint: Endpoint, schemas: dict[Any, Any]) -> dict[str, Any]:
         success["content"] = {endpoint.returns: {}}
     elif endpoint.returns:
         success |= _json(schemas[endpoint.returns])
-    operation = {
+    operation: dict[str, Any] = {
         "operationId": endpoint.handler.__name__,
         "summary": inspect.getdoc(endpoint.handler),
         "parameters": _parameters(endpoint),

@@ -3,7 +3,7 @@
 from ciel_ledger import AuditRecord, Ledger, Run
 from ciel_server._api import shapes
 from ciel_server._api.views import usage_view
-from ciel_server._runs.turn import HIDDEN_ERROR
+from ciel_server._refusals import without_exception
 
 MOST_STEPS = 1000
 
@@ -49,7 +49,7 @@ def call_facts(record: AuditRecord) -> shapes.CallFacts:
         "arguments": record.arguments,
         "requested_arguments": record.requested_arguments,
         "outcome": record.outcome,
-        "error": HIDDEN_ERROR if record.unexpected else record.error,
+        "error": without_exception(record.error),
         "approval_id": record.approval_id,
         "approver": record.approver,
         "replayed": record.replayed,

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 import ciel
+from ciel.runtime import Usage
 from ciel_ledger import Approval
 from ciel_server import _markdown
 from ciel_server._api import shapes
@@ -41,6 +42,10 @@ async def turn_view(
     service: Service, viewer: ciel.Caller, turn: Turn, *, approval_id: str | None = None
 ) -> shapes.Turn:
     """`approval_id` is the approval through which the viewer may see another user's turn."""
+    if turn.user != viewer.user and turn.is_local:
+        # A live turn has the prompt as it was sent, and the stored one has its secrets masked.
+        run = await service.ledger.arun(turn.run_id, tenant_id=turn.tenant_id)
+        turn.prompt = (await service.transcript.stored(run)).prompt
     masked = None
     if turn.user != viewer.user and turn.calls:
         # A transcript has the arguments as the model wrote them. The audit trail's are masked.
@@ -131,8 +136,7 @@ def _text(part: Text) -> shapes.TextPart | shapes.ReasoningPart:
     return {"type": "text", "text": part.text, "html": part.rendered[1]}
 
 
-def usage_view(usage: Any) -> shapes.Usage:
-    """Read the counts that a `Usage` and the ledger's totals have in common."""
+def usage_view(usage: Usage) -> shapes.Usage:
     return {
         "input_tokens": usage.input_tokens,
         "output_tokens": usage.output_tokens,

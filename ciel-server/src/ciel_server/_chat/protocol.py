@@ -48,7 +48,7 @@ class Writer(abc.ABC):
         self._answered: set[str] = set()
         self._progress: dict[str, Mapping[str, Any]] = {}
 
-    def skip_through(self, turn: Turn, step: int, answered: Collection[str]) -> None:
+    def skip_through(self, turn: Turn, step: int, answered: Collection[object]) -> None:
         """Leave out what a client has had before a pause, but for the results that it lacks."""
         for part in turn.parts:
             if part.step > step:
@@ -209,6 +209,7 @@ class Chat:
                     if last.status == "running" or wait:
                         yield text or KEEP_ALIVE
                         text = ""
+            text += "".join(writer.difference(last))
             error = _STREAM_ENDED if last.status == "running" else last.error
         except Exception as raised:
             error = refusal_for(raised)
@@ -220,15 +221,18 @@ class Chat:
         service = self.service
         unfinished = ("running", "waiting") if wait else ("running",)
         with service.changes.subscribe(self.caller, self.conversation) as subscription:
+            is_first = True
             while True:
                 status = turn.status  # A live turn may change while its look is being sent.
                 yield turn
                 if status not in unfinished or subscription.is_over:
                     return
-                is_elsewhere = status == "running" and not turn.is_local
-                await subscription.wait(_LOOK_SECONDS if is_elsewhere else KEEP_ALIVE_SECONDS)
-                if not (turn.is_local and status == "running"):
-                    turn = subscription.turns.pop(turn.run_id, None) or (
-                        await service.transcript.current(turn)
+                if turn.is_local and status == "running":
+                    await subscription.wait(KEEP_ALIVE_SECONDS)
+                    continue
+                if not is_first:  # The first look was taken before the subscription began.
+                    await subscription.wait(
+                        _LOOK_SECONDS if status == "running" else KEEP_ALIVE_SECONDS
                     )
                 subscription.turns.clear()
+                turn, is_first = await service.transcript.current(turn), False

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
@@ -13,8 +14,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import ciel
-from ciel_server._http.inputs import ID_PATTERN, LONGEST_ID, parse_json, read_body, validate
-from ciel_server._http.limits import BYTES_PER_REQUEST
+from ciel_server._http.inputs import ID_PATTERN, LONGEST_ID, read_json, validate
 from ciel_server._http.responses import json_response
 from ciel_server._refusals import Refusal, not_found, refusal_for
 from ciel_server._service import Service
@@ -82,16 +82,9 @@ class Endpoint:
         try:
             return await self.handler(exchange, **arguments)
         except Exception as error:
+            if type(error) is ValueError and query.get("cursor"):  # The ledger does not know it.
+                raise Refusal(422, "cursor: It is not valid. Start at the first page.") from None
             raise refusal_for(error) from None
-
-
-async def read_json(
-    service: Service, request: Request, limit: int, caller: ciel.Caller | None = None
-) -> Any:
-    body = await read_body(request, limit)
-    if caller and len(body) >= BYTES_PER_REQUEST:
-        service.limiter.request_rate.charge(caller, len(body) // BYTES_PER_REQUEST)
-    return parse_json(body)
 
 
 def routes(service: Service, endpoints: Iterable[Endpoint]) -> list[Route]:
@@ -131,7 +124,9 @@ class _Served:
         endpoint, limits = self._endpoint, self._service.settings.limits
         if endpoint.body is None:
             return None
+        if caller is None:
+            return await read_json(request, _OPEN_BODY_BYTES)
         limit = limits.chat_body_bytes if endpoint.takes_messages else limits.body_bytes
         return await read_json(
-            self._service, request, limit if caller else _OPEN_BODY_BYTES, caller
+            request, limit, partial(self._service.limiter.byte_rate.take, caller)
         )

@@ -1,6 +1,7 @@
 """Reading and validating what a request says."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -29,7 +30,10 @@ class Input(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_json(
+    request: Request, limit: int, count: Callable[[int], None] | None = None
+) -> Any:
+    """`count` hears the size of each piece of the body, and may refuse it."""
     too_large = Refusal(413, f"A body may have {limit:,} bytes at most here.")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
@@ -41,12 +45,10 @@ async def read_body(request: Request, limit: int) -> bytes:
                 body += chunk
                 if len(body) > limit:
                     raise too_large
+                if count:
+                    count(len(chunk))
     except TimeoutError:
         raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
-    return bytes(body)
-
-
-def parse_json(body: bytes) -> Any:
     try:
         return pydantic_core.from_json(body or b"{}", allow_inf_nan=False)
     except ValueError as error:

@@ -10,7 +10,6 @@ from ciel_bridges.serving import InFlight
 from ciel_server._refusals import Refusal
 from ciel_server._settings import Limits
 
-BYTES_PER_REQUEST = 64 * 1024  # A body costs one more request for each of these.
 _MINUTE = 60
 
 
@@ -22,23 +21,16 @@ class Rate:
         self._what = what
         self._full_at = collections.OrderedDict[Hashable, float]()
 
-    def take(self, caller: ciel.Caller) -> None:
-        if (wait := self._debt(caller) + _MINUTE / self._per_minute - _MINUTE) > 0:
-            problem = f"You may send {self._per_minute:,} {self._what} a minute. Try again soon."
-            raise Refusal(429, problem, retry_after=wait)
-        self.charge(caller, 1)
-
-    def charge(self, caller: ciel.Caller, count: int) -> None:
-        """Count work that has been done, even if that overdraws the bucket."""
+    def take(self, caller: ciel.Caller, count: int = 1) -> None:
         now, owner = time.monotonic(), (caller.tenant_id, caller.user)
-        self._full_at[owner] = now + self._debt(caller) + count * _MINUTE / self._per_minute
+        debt = max(self._full_at.get(owner, 0) - now, 0) + count * _MINUTE / self._per_minute
+        if debt > _MINUTE:
+            problem = f"You may send {self._per_minute:,} {self._what} a minute. Try again soon."
+            raise Refusal(429, problem, retry_after=min(debt - _MINUTE, _MINUTE))
+        self._full_at[owner] = now + debt
         self._full_at.move_to_end(owner)
-        while self._full_at and next(iter(self._full_at.values())) < now:
+        while next(iter(self._full_at.values())) < now:  # A full bucket need not be kept.
             self._full_at.popitem(last=False)
-
-    def _debt(self, caller: ciel.Caller) -> float:
-        """Return the seconds until the caller's bucket is full again."""
-        return max(self._full_at.get((caller.tenant_id, caller.user), 0) - time.monotonic(), 0)
 
 
 class Capacity:
@@ -69,6 +61,7 @@ class Limiter:
     def __init__(self, limits: Limits) -> None:
         self.request_rate = Rate(limits.requests_per_minute, "requests")
         self.message_rate = Rate(limits.messages_per_minute, "messages")
+        self.byte_rate = Rate(limits.bytes_per_minute, "bytes")
         self.requests = Capacity("requests in flight", limits.requests_per_caller)
         self.streams = Capacity(
             "open streams", limits.streams_per_caller, limits.streams_per_tenant

@@ -2,13 +2,14 @@
 
 import ipaddress
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ciel_server._http.responses import error_response
@@ -41,8 +42,11 @@ def base_of(request: Request) -> str:
 class Protected:
     """Wraps the routes. It also turns every exception into a response that tells no secret."""
 
-    def __init__(self, routes: ASGIApp, settings: Settings) -> None:
+    def __init__(
+        self, routes: ASGIApp, settings: Settings, error_page: Callable[[str, Refusal], Response]
+    ) -> None:
         self._routes = routes
+        self._error_page = error_page
         self._hosts = settings.allowed_hosts
         origins = [re.escape(origin).replace(r"\*", r"\d+") for origin in settings.allowed_origins]
         self._origins = re.compile("|".join(origins) or "(?!)", re.IGNORECASE)
@@ -81,7 +85,12 @@ class Protected:
             is_starlettes = isinstance(error, HTTPException)
             refusal = _without_detail(error) if is_starlettes else refusal_for(error)
             if not has_started:
-                await error_response(refusal)(scope, receive, send_with_headers)
+                await self._response_to(Request(scope), refusal)(scope, receive, send_with_headers)
+
+    def _response_to(self, request: Request, refusal: Refusal) -> Response:
+        if request.headers.get("sec-fetch-dest") == "document":  # A person will read it.
+            return self._error_page(base_of(request), refusal)
+        return error_response(refusal)
 
     def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)

@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from functools import partial
+from typing import Generic, TypeVar
 
 import attrs
 
 import ciel
-from ciel_ledger import Approval, Ledger
+from ciel_ledger import Approval, Ledger, Session
 from ciel_server._access import Approvers, may_read
 from ciel_server._runs.turn import Conversation, Turn
 
+Record = TypeVar("Record")
+
 STREAM_SECONDS = 15 * 60  # A stream then ends, so that its caller is authenticated again.
-_PAGE = 100
+_FEW, _PAGE = 4, 100
+_INSTANT = timedelta(microseconds=1)
 _OVERLAP = timedelta(seconds=5)  # A write can become visible after a later one.
 
 
@@ -57,15 +62,51 @@ class Subscription:
         return has_news
 
 
-@attrs.define
-class _Tenant:
-    """A tenant's streams, and what the last look at the ledger found."""
+class _Seen(Generic[Record]):
+    """Picks out the records that are new, from reads that overlap.
 
-    since: datetime
-    all: set[Subscription] = attrs.field(factory=set)
-    of_lists: set[Subscription] = attrs.field(factory=set)
-    sessions: set[Any] = attrs.field(factory=set)
-    approvals: set[Any] = attrs.field(factory=set)
+    Args:
+        mark: It gives a record's time and what identifies it.
+    """
+
+    def __init__(self, mark: Callable[[Record], tuple[datetime, Hashable]]) -> None:
+        self._mark = mark
+        self._marks: set[tuple[datetime, Hashable]] = set()
+        self._news_at = time.monotonic()
+        self.since = datetime.now(UTC) - _OVERLAP
+
+    def news_in(self, records: list[Record]) -> list[Record]:
+        news = list(filter(self._is_new, records))
+        self._marks.update(map(self._mark, news))
+        if news:
+            self._news_at = time.monotonic()
+        if self._marks:
+            is_settled = time.monotonic() - self._news_at > _OVERLAP.total_seconds()
+            newest = max(at for at, _ in self._marks)
+            self.since = max(self.since, newest + (_INSTANT if is_settled else -_OVERLAP))
+            self._marks = {mark for mark in self._marks if mark[0] >= self.since}
+        return news
+
+    async def read_news(self, read_newest: Callable[..., Awaitable[list[Record]]]) -> list[Record]:
+        """Read a few of the newest records, and a whole page only if one of them is new."""
+        records = await read_newest(limit=_FEW)
+        if len(records) == _FEW and any(map(self._is_new, records)):
+            records = await read_newest(limit=_PAGE)
+        return self.news_in(records)
+
+    def _is_new(self, record: Record) -> bool:
+        mark = self._mark(record)
+        return mark[0] >= self.since and mark not in self._marks
+
+
+class _Tenant:
+    """A tenant's streams, and what they have been told of the ledger."""
+
+    def __init__(self) -> None:
+        self.all: set[Subscription] = set()
+        self.of_lists: set[Subscription] = set()
+        self.sessions = _Seen[Session](lambda each: (each.updated_at, (each.id, each.length)))
+        self.approvals = _Seen[Approval](lambda each: (each.requested_at, each.id))
 
 
 class Changes:
@@ -74,8 +115,9 @@ class Changes:
         self._approvers = approvers
         self._tenants: dict[str | None, _Tenant] = {}
         self._conversations: dict[Conversation | None, set[Subscription]] = {}
-        self._decided_since = datetime.now(UTC)
-        self._decided: set[tuple[str | None, str, str]] = set()
+        self._decided = _Seen[Approval](
+            lambda each: (each.decided_at or each.requested_at, (each.tenant_id, each.id))
+        )
         self.is_closed = False
 
     @contextlib.contextmanager
@@ -85,7 +127,7 @@ class Changes:
         """Hear of a conversation and, with `to_lists`, of all that the caller may see."""
         deadline = asyncio.get_running_loop().time() + STREAM_SECONDS
         subscription = Subscription(caller, conversation, deadline, is_over=self.is_closed)
-        tenant = self._tenants.setdefault(caller.tenant_id, _Tenant(datetime.now(UTC) - _OVERLAP))
+        tenant = self._tenants[caller.tenant_id] = self._tenants.get(caller.tenant_id) or _Tenant()
         followers = self._conversations.setdefault(conversation, set())
         groups = [tenant.all, followers, *([tenant.of_lists] if to_lists else [])]
         for group in groups:
@@ -137,10 +179,9 @@ class Changes:
         """Pass on a tenant's new approvals and changed conversations."""
         if (tenant := self._tenants.get(tenant_id)) is None:
             return
-        sessions = await self._ledger.asessions(tenant_id=tenant_id, limit=_PAGE)
-        marks = {(s.id, s.updated_at, s.length): s for s in sessions if s.updated_at > tenant.since}
-        changed = [marks[mark] for mark in marks.keys() - tenant.sessions]
-        tenant.sessions = set(marks)
+        changed = await tenant.sessions.read_news(
+            partial(self._ledger.asessions, tenant_id=tenant_id)
+        )
         for session in changed:
             self.conversation_changed((tenant_id, session.user, session.session_id))
         if len(changed) == _PAGE:  # More may have changed than one page shows.
@@ -148,22 +189,14 @@ class Changes:
                 if conversation:
                     self.conversation_changed(conversation)
         if tenant.of_lists:
-            newest = await self._ledger.aapprovals(tenant_id=tenant_id, limit=_PAGE)
-            for approval in newest:
-                if approval.requested_at > tenant.since and approval.id not in tenant.approvals:
-                    self.approval_changed(approval)
-            tenant.approvals = {approval.id for approval in newest}
+            read = partial(self._ledger.aapprovals, tenant_id=tenant_id)
+            for approval in await tenant.approvals.read_news(read):
+                self.approval_changed(approval)
 
     async def look_for_decisions(self) -> list[Approval]:
         """Pass on, and return, the decisions of all tenants that are new since the last look."""
-        decided = await self._ledger.adecided(since=self._decided_since - _OVERLAP)
-        marks = {(each.tenant_id, each.id, each.status): each for each in decided}
-        news = [approval for mark, approval in marks.items() if mark not in self._decided]
-        self._decided = set(marks)
+        news = self._decided.news_in(await self._ledger.adecided(since=self._decided.since))
         for approval in news:
-            self._decided_since = max(
-                self._decided_since, approval.decided_at or self._decided_since
-            )
             self.approval_changed(approval)
         return news
 

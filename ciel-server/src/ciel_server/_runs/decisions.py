@@ -59,7 +59,10 @@ class Decisions:
         whose: dict[str, Any] = {"tenant_id": caller.tenant_id, "by": caller.user or "(no user)"}
         if decision.action == "approve":
             arguments = decision.arguments or None
-            decided = await self._ledger.aapprove(approval.id, arguments=arguments, **whose)
+            try:
+                decided = await self._ledger.aapprove(approval.id, arguments=arguments, **whose)
+            except ValueError as error:  # The edit holds a masked value, or is too large.
+                raise Refusal(422, str(error)) from None
         elif decision.action == "deny":
             decided = await self._ledger.adeny(approval.id, reason=decision.reason, **whose)
         else:

@@ -33,13 +33,13 @@ class Resumer:
         """Resume at once after a decision in this process. If that fails, `resume_due` will."""
         tenant_id = approval.tenant_id
         with contextlib.suppress(LedgerError):
-            if self._is_on_temporal or self._requesters.has_deps_of(tenant_id, approval.user):
-                await self._resume_all_that_wait_for(approval)
-            elif not self._runner.is_draining:
+            if not self._is_on_temporal and not self._runner.is_draining:
                 due = await self._ledger.atake_due_runs(
                     tenant_id=tenant_id, waiting_for=approval.id
                 )
                 self._resume(due)
+            elif self._is_on_temporal:  # A run that began in a process has no workflow yet.
+                await self._resume_all_that_wait_for(approval)
 
     async def resume_due(self, decided: list[Approval]) -> None:
         """Resume the runs that are due. On Temporal, the workers watch for decisions themselves."""
@@ -66,8 +66,9 @@ class Resumer:
         return turn
 
     async def _resume_all_that_wait_for(self, approval: Approval) -> None:
-        waiting = await self._ledger.aruns(tenant_id=approval.tenant_id, waiting_for=approval.id)
-        self._resume([run for run in waiting if run.status == "waiting"])
+        for run in await self._ledger.aruns(tenant_id=approval.tenant_id, waiting_for=approval.id):
+            if approval.id in (await self._transcript.stored(run)).awaited:
+                self._resume([run])
 
     def _resume(self, runs: list[Run]) -> None:
         for run in filter(self._should_resume, runs):
@@ -75,7 +76,7 @@ class Resumer:
                 self._runner.resume(run)
 
     def _should_resume(self, run: Run) -> bool:
-        if run.is_active and run.status == "running":
+        if run.is_active:  # When its driver stops, the ledger makes it due again.
             return False
         failure = self._transcript.failures.get((run.tenant_id, run.run_id))
         if failure is None or failure.version != run.version:

@@ -163,10 +163,11 @@ class Runner:
                     isinstance(error, ProviderError) and not error.retryable
                 )
                 await self._transcript.note_failure(job.turn, job.error, is_final=is_final)
-                job.turn.status, job.turn.error = "interrupted", job.error
         finally:
             held.close()
             if job.turn:
+                if job.error:
+                    job.turn.status, job.turn.error = "interrupted", job.error
                 self._release(job.turn)
 
     async def _start(

@@ -18,11 +18,10 @@ import ciel
 from ciel import events
 from ciel.runtime import ChatMessage, RunState, ToolCall
 from ciel_ledger import Approval
-from ciel_server._refusals import Refusal
+from ciel_server._refusals import Refusal, without_exception
 
 # The key under which the server keeps its own facts in a run's metadata.
 METADATA_KEY = "ciel.server"
-HIDDEN_ERROR = "An internal error occurred."
 
 _WAITING = ("approval_pending", "result_pending", "in_progress")
 _UNFINISHED = ("running", "waiting", "interrupted")
@@ -46,6 +45,7 @@ class Call:
     tool: str
     arguments: Any
     step: int = 0
+    may_quote_exception: bool = True
     result: ciel.ToolResult | None = None
     progress: Mapping[str, Any] | None = None
     approval_ids: list[str] = attrs.field(factory=list)
@@ -64,9 +64,8 @@ class Call:
         """The text of its final result."""
         if self.result is None or self.status == "waiting":
             return None
-        if self.result.metadata.get("unexpected"):
-            return HIDDEN_ERROR
-        return self.result.error or self.result.text
+        error = self.result.error
+        return (without_exception(error) if self.may_quote_exception else error) or self.result.text
 
     def take(self, result: ciel.ToolResult) -> None:
         self.result, self.tool, self.progress = result, result.name or self.tool, None
@@ -211,7 +210,7 @@ class Turn:
         return added
 
     def _add_call(self, started: ToolCall, parent_id: str | None = None) -> Call:
-        call = Call(started.id, started.name, started.arguments, self._step - 1)
+        call = Call(started.id, started.name, started.arguments, self._step - 1, not self.note)
         if parent_id is None:
             self.parts.append(call)
             self._calls_by_id[call.id] = call

@@ -13,6 +13,7 @@ from ciel_server._runs.resumer import Resumer
 
 POLL_SECONDS = 0.5
 _HEALTHY_SECONDS = 10
+_LOOKS_PER_SECOND = 100  # With many tenants, each is looked at less often.
 
 
 class Watcher:
@@ -38,11 +39,17 @@ class Watcher:
                 # Each tenant has a task of its own, so that a busy one delays no other.
                 for tenant_id in set(self._changes.watched_tenants()) - self._looking:
                     self._looking.add(tenant_id)
-                    look = looks.create_task(self._survive(self._changes.look(tenant_id)))
-                    look.add_done_callback(lambda _, id=tenant_id: self._looking.discard(id))  # type: ignore[misc]
+                    looks.create_task(self._look(tenant_id))
                 await self._survive(self._resume_decided())
                 self._has_looked.set()
                 await asyncio.sleep(POLL_SECONDS)
+
+    async def _look(self, tenant_id: str | None) -> None:
+        try:
+            await self._survive(self._changes.look(tenant_id))
+            await asyncio.sleep(len(self._changes.watched_tenants()) / _LOOKS_PER_SECOND)
+        finally:
+            self._looking.discard(tenant_id)
 
     async def _resume_decided(self) -> None:
         await self._resumer.resume_due(await self._changes.look_for_decisions())

@@ -1,0 +1,246 @@
+"""Who may see and decide what, and how a decision resumes its run."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ciel
+from support_server import plan, refund_of, until
+
+
+def inbox(person, **query):
+    return [each["id"] for each in person.get("/api/approvals", **query)["items"]]
+
+
+def test_eight_simultaneous_approvals_pay_once(desk):
+    run_id, approval = desk.ana.ask(refund_of())
+    managers = [desk.person(f"manager-{number}", "manager") for number in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda m: m.post(f"/api/approvals/{approval}/approve"), managers))
+    assert len({answer["decided_by"] for answer in answers}) == 1
+    assert desk.ana.turn(run_id, "done")["parts"][-1]["text"] == "Result: refunded 49"
+    assert [effect["cents"] for effect in desk.effects()] == [49]
+    assert len(desk.ledger.requests(tenant_id=desk.tenant)) == 2
+
+
+def test_a_resumed_call_is_the_requesters_and_never_the_approvers(desk):
+    run_id = desk.ana.say(plan(refund_of(), ("payroll", {})))["run_id"]
+    desk.manager.post(f"/api/approvals/{inbox(desk.manager)[0]}/approve")
+    turn = desk.ana.turn(run_id, "done")
+    assert [(e["user"], e["roles"]) for e in desk.effects()] == [("ana", ["customer"])]
+    assert turn["parts"][3]["error_kind"] == "unknown_tool"
+
+
+def test_chatting_does_not_imply_approving(desk):
+    _, approval = desk.ana.ask(refund_of())
+    path = f"/api/approvals/{approval}"
+    # The default role counts only for tools without a rule, and "self" is not a role.
+    strangers = [desk.bob, desk.outsider, desk.person("x", "approver"), desk.person("y", "self")]
+    for action in ("approve", "deny"):
+        for person in (desk.ana, desk.auditor):
+            person.post(f"{path}/{action}", 403)
+        for person in strangers:
+            person.post(f"{path}/{action}", 404)
+    for person in strangers:
+        assert person.get(path, 404) == person.get("/api/approvals/0123456789abcdef", 404)
+        assert approval not in inbox(person) + inbox(person, status="all")
+    viewers = [desk.ana, desk.auditor, desk.manager]
+    assert [person.get(path)["can_decide"] for person in viewers] == [False, False, True]
+    assert [inbox(person, can_decide=True) for person in viewers] == [[], [], [approval]]
+    assert desk.effects() == []
+
+
+def test_self_is_the_user_who_asked_and_the_default_role_is_approver(desk):
+    run_id, own = desk.ana.ask(("note_address", {"street": "Elm"}))
+    desk.person("bob", "self", "approver").post(f"/api/approvals/{own}/approve", 404)
+    desk.ana.post(f"/api/approvals/{own}/approve")
+    desk.ana.turn(run_id, "done")
+    _, unruled = desk.ana.ask(("charge", {"card": "4111", "cents": 1}))
+    desk.manager.post(f"/api/approvals/{unruled}/approve", 404)
+    desk.person("pat", "approver").post(f"/api/approvals/{unruled}/approve")
+
+
+def test_a_name_comes_before_a_pattern_and_a_longer_pattern_before_a_shorter(open_desk):
+    rules = {"*": ["any"], "note_*": ["notes"], "ref*****": ["pattern"], "refund": []}
+    tools = open_desk(server={"approvers": rules}).ana.get("/api/tools")["tools"]
+    found = {tool["name"]: tool["approvers"] for tool in tools}
+    assert (found["charge"], found["note_address"], found["refund"]) == (["any"], ["notes"], [])
+
+
+def test_records_of_another_user_or_tenant_do_not_exist(desk):
+    picture = [{"mime_type": "image/png", "data": "AAAA"}]
+    run_id = desk.ana.say(plan(("look", {"order": "A1"})), attachments=picture)["run_id"]
+    of_run = [f"/api/runs/{run_id}", f"/api/runs/{run_id}/attachments/0"]
+    for person in (desk.bob, desk.manager, desk.outsider, desk.person("")):
+        for path in [*of_run, "/api/sessions/s", "/api/sessions/s?user=ana"]:
+            person.get(path, 404)
+        for path in ("/api/runs", "/api/sessions", "/api/audit", f"/api/audit?run_id={run_id}"):
+            assert person.get(path)["items"] == []
+        assert person.get("/ai-sdk/s/messages") == []
+    for path in ("/api/runs", "/api/sessions", "/api/audit", "/api/usage"):
+        desk.bob.get(path, 404, user="ana")
+        assert desk.auditor.get(path, user="ana")["items"]
+    desk.bob.get("/api/sessions", 403, everyone=True)
+    desk.person("").get("/api/usage", 403)
+    assert desk.auditor.get("/api/sessions")["items"] == []
+    assert desk.auditor.get("/api/sessions", everyone=True)["items"][0]["user"] == "ana"
+
+
+def test_an_approver_sees_the_conversation_up_to_the_request_and_no_further(desk):
+    picture = [{"mime_type": "image/png", "data": "AAAA"}]
+    desk.ana.say("It came broken.", attachments=picture)
+    _, approval = desk.ana.ask(refund_of())
+    later = desk.ana.say("Something private.", attachments=picture)["run_id"]
+    detail = desk.manager.get(f"/api/approvals/{approval}")
+    earlier, _ = detail["conversation"]
+    assert earlier["prompt"]["text"] == "It came broken."
+    assert detail["schema"]["required"] == ["order", "cents"]
+    url = earlier["prompt"]["attachments"][0]["url"]
+    assert desk.manager.request("GET", url).content == bytes(3)
+    desk.bob.get(url, 404)
+    desk.manager.get(url.replace(earlier["run_id"], later), 404)
+
+
+def test_an_approver_sees_masked_arguments_and_an_edit_keeps_their_values(desk):
+    approver, card = desk.person("pat", "approver"), "4111111111111111"
+    run_id, approval = desk.ana.ask(("charge", {"card": card, "cents": 900}))
+    detail = approver.get(f"/api/approvals/{approval}")
+    assert card not in str([detail["arguments"], detail["conversation"][0]["parts"]])
+    assert detail["conversation"][0]["parts"][1]["arguments"] == detail["arguments"]
+    approver.post(
+        f"/api/approvals/{approval}/approve", arguments=detail["arguments"] | {"cents": 5}
+    )
+    desk.ana.turn(run_id, "done")
+    assert [(effect["card"], effect["cents"]) for effect in desk.effects("charge")] == [(card, 5)]
+
+
+def test_an_edit_that_the_tool_would_refuse_decides_nothing(desk):
+    run_id, approval = desk.ana.ask(refund_of())
+    path = f"/api/approvals/{approval}/approve"
+    for edit in ({"cents": -1}, {"cents": "lots"}, {"colour": "red"}, {"order": "[secret]"}):
+        assert next(iter(edit)) in desk.manager.post(path, 422, arguments=edit)["error"]["message"]
+    assert desk.manager.post(path, arguments={"cents": 20})["edited_arguments"]["cents"] == 20
+    desk.manager.post(path, 409, arguments={"cents": 30})
+    desk.manager.post(f"/api/approvals/{approval}/deny", 409)
+    desk.ana.turn(run_id, "done")
+    assert [effect["cents"] for effect in desk.effects()] == [20]
+
+
+def test_a_denial_tells_the_model_why(desk):
+    run_id, approval = desk.ana.ask(refund_of())
+    desk.manager.post(f"/api/approvals/{approval}/deny", reason="Too late.")
+    assert "Too late." in desk.ana.turn(run_id, "done")["parts"][-1]["text"]
+    assert desk.effects() == []
+
+
+def test_a_repeat_shows_the_approval_that_it_repeats(desk):
+    run_id, first = desk.ana.ask(refund_of())
+    desk.manager.post(f"/api/approvals/{first}/approve")
+    desk.ana.turn(run_id, "done")
+    _, second = desk.ana.ask(refund_of())
+    assert desk.manager.get(f"/api/approvals/{second}")["repeated"]["id"] == first
+
+
+def test_a_deferred_result_is_completed_and_never_approved(desk):
+    run_id, id = desk.ana.ask(("export", {}))
+    clerk, path = desk.person("cy", "clerk"), f"/api/approvals/{id}"
+    assert clerk.get("/api/approvals", kind="result")["items"][0]["data"] == {"job": 7}
+    assert inbox(clerk, kind="approval") == []
+    clerk.post(f"{path}/approve", 409)
+    clerk.post(f"{path}/complete", 422)
+    clerk.post(f"{path}/complete", 422, output=1, error="both")
+    desk.ana.post(f"{path}/complete", 403, output="forged")
+    assert clerk.post(f"{path}/complete", output="42 rows")["status"] == "completed"
+    assert desk.ana.turn(run_id, "done")["parts"][-1]["text"] == "Result: 42 rows"
+
+
+def test_approvals_of_one_reply_are_decided_one_by_one(desk):
+    run_id = desk.ana.say(plan([refund_of(1), refund_of(2), refund_of(3)]))["run_id"]
+    first = desk.manager.get("/api/approvals", limit=2)
+    ids = [each["id"] for each in first["items"]] + inbox(desk.manager, cursor=first["next"])
+    desk.manager.post(f"/api/approvals/{ids[0]}/approve")
+    until(desk.effects)
+    desk.ana.turn(run_id, "waiting")
+    for id in ids[1:]:
+        desk.manager.post(f"/api/approvals/{id}/approve")
+    desk.ana.turn(run_id, "done")
+    assert sorted(effect["cents"] for effect in desk.effects()) == [1, 2, 3]
+
+
+def test_a_result_that_comes_after_later_messages_joins_its_own_turn(desk):
+    run_id, approval = desk.ana.ask(refund_of())
+    desk.ana.say("Any news?")
+    desk.manager.post(f"/api/approvals/{approval}/approve")
+    desk.ana.turn(run_id, "done")
+    first, second = desk.ana.get("/api/sessions/s")["items"]
+    assert (first["parts"][1]["output"], len(first["parts"])) == ("refunded 49", 3)
+    assert len(second["parts"]) == 1
+
+
+def test_a_decision_by_another_program_resumes_the_run(desk):
+    run_id, approval = desk.ana.ask(refund_of())
+    desk.ledger.approve(approval, tenant_id=desk.tenant, by="someone at a terminal")
+    desk.ana.turn(run_id, "done")
+    assert len(desk.effects()) == 1
+
+
+def test_a_decision_made_while_no_server_ran_resumes_the_run_without_a_request(open_desk):
+    before = open_desk()
+    _, approval = before.ana.ask(refund_of())
+    before.close()
+    before.ledger.approve(approval, tenant_id="acme", by="mia")
+    assert [effect["user"] for effect in until(open_desk().effects)] == ["ana"]
+
+
+def test_an_expired_approval_ends_its_run(open_desk, tmp_path):
+    desk = open_desk(ledger={"url": f"sqlite:///{tmp_path}/ciel.db", "approval_ttl": "1s"})
+    call = desk.ana.turn(desk.ana.send(plan(refund_of())), "done")["parts"][1]
+    assert (call["error_kind"], call["waits_for"][0]["status"]) == ("denied", "expired")
+    desk.manager.post(f"/api/approvals/{call['waits_for'][0]['id']}/approve", 409)
+
+
+def with_deps(request):
+    tenant, user, roles = request.headers["authorization"].split()[1].split(":")
+    return ciel.Caller(tenant, user=user, roles=roles.split(","), deps=f"wallet of {user}")
+
+
+def test_a_resumed_run_gets_the_requesters_deps(open_desk):
+    desk = open_desk(app={"authenticate": with_deps})
+    _, approval = desk.ana.ask(refund_of())
+    desk.manager.post(f"/api/approvals/{approval}/approve")
+    assert [effect["deps"] for effect in until(desk.effects)] == ["wallet of ana"]
+
+
+def test_after_a_restart_a_run_that_had_deps_waits_for_its_user(open_desk):
+    before = open_desk(app={"authenticate": with_deps})
+    run_id, approval = before.ana.ask(refund_of())
+    before.close()
+    desk = open_desk(app={"authenticate": with_deps})
+    desk.manager.post(f"/api/approvals/{approval}/approve")
+    assert desk.auditor.turn(run_id, "interrupted")["error"]["code"] == "needs_user"
+    assert desk.effects() == []
+    desk.ana.turn(run_id, "done")
+    assert [effect["deps"] for effect in desk.effects()] == ["wallet of ana"]
+
+
+def test_restore_gives_a_resumed_run_todays_roles_and_deps(open_desk):
+    def restore(stored):
+        return ciel.Caller(stored.tenant_id, user=stored.user, roles=[*stored.roles, "vip"], deps=7)
+
+    desk = open_desk(app={"authenticate": with_deps, "restore": restore})
+    _, approval = desk.ana.ask(refund_of())
+    desk.manager.post(f"/api/approvals/{approval}/approve")
+    assert [(e["roles"], e["deps"]) for e in until(desk.effects)] == [(["customer", "vip"], 7)]
+
+
+@pytest.mark.parametrize(
+    "restore",
+    [lambda _: None, lambda _: ciel.Caller("acme", user="mia"), lambda _: 1 / 0],
+    ids=["gone", "another user", "broken"],
+)
+def test_a_run_does_not_go_on_unless_restore_returns_its_user(open_desk, restore):
+    desk = open_desk(app={"restore": restore})
+    run_id, approval = desk.ana.ask(refund_of())
+    desk.manager.post(f"/api/approvals/{approval}/approve")
+    desk.auditor.turn(run_id, "interrupted")
+    assert desk.effects() == []
