@@ -29,7 +29,7 @@ clean:
 	.tools/bin/python -m pip install --quiet 'uv>=0.13,<1' 'tox>=4.60,<5' 'tox-uv>=1.35,<2'
 	@touch $@
 
-.tools/console/.ready: MORE := -e ciel-bridges -e ciel-cli -e ciel-ledger -e ciel-server
+.tools/console/.ready: MORE := -e ciel-bridges -e ciel-ledger -e ciel-server
 .tools/demo/.ready .tools/console/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml)
 	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
 	$(UV) pip install --quiet --python $(@D) -e ciel-core -e 'ciel-models[openai,anthropic,gemini,local]' $(MORE)

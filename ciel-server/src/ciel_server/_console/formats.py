@@ -9,7 +9,7 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-_UNUSUAL = re.compile(r"[^\t\n -~]")
+_UNUSUAL = re.compile(r"(?!\r\n)[^\t\n -~]")
 _SIGN_IN_PATH = re.compile(r"/connect(/[\w-][\w.-]*)+(\?[\w.~%&=+-]*)?", re.ASCII)
 _INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 

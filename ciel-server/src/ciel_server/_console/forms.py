@@ -7,6 +7,7 @@ JavaScript would round a large integer. The tool itself validates the values aft
 import copy
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ import attrs
 
 from ciel_server._console.formats import as_text
 
-MASK = "[secret]"
+_MASK = re.compile(r"\[secret]|\*{10}")  # For a known secret, and for a `SecretStr`.
 _DEEPEST_GROUP = 3  # Objects that are nested deeper are edited as JSON.
 _LONGEST_LINE = 80
 
@@ -61,15 +62,15 @@ class Field:
             f"At least {self.minimum}.": self.minimum is not None,
             f"At most {self.maximum}.": self.maximum is not None,
             "May be empty.": self.is_nullable and self.kind != "choice",
-            "Left as it is, a secret keeps its value.": MASK in self.text,
+            "Left as it is, a secret keeps its value.": _MASK.search(self.text),
         }
         return " ".join(hint for hint, applies in hints.items() if applies)
 
     def read(self, text: str) -> Any:
         """Return the value that the text stands for, or raise `FormError`."""
         if self.kind in ("line", "text"):
-            if MASK in text and MASK in self.text:
-                raise self._error(f"still holds {MASK}. Replace all of it, or leave it as is")
+            if text != self.text and _MASK.search(text) and _MASK.search(self.text):
+                raise self._error("holds a hidden secret. Replace all of it, or leave it as it is")
             return None if self.is_nullable and not text else text
         if self.is_nullable and not text.strip():
             return None

@@ -5,7 +5,10 @@ import { events, refresh } from "./live.js";
 import { morph } from "./morph.js";
 
 const byId = (id) => document.getElementById(id);
-const [form, message, picker, transcript] = ["compose", "message", "picker", "transcript"].map(byId);
+const [form, message, picker, transcript] = ["compose", "message", "picker", "transcript"].map(
+  byId,
+);
+const WAIT = "Wait for the answer, or stop it first.";
 let files = [];
 
 // Sending
@@ -14,7 +17,7 @@ form.addEventListener("submit", async (event) => {
   event.preventDefault();
   const [text, sent] = [message.value, files];
   if (!text.trim() && !sent.length) return;
-  if (byId("stop")) return complain(form, "Wait for the answer, or stop it first.");
+  if (byId("stop")) return complain(form, WAIT);
   if ([...text].length > form.dataset.longest) {
     const longest = Number(form.dataset.longest).toLocaleString("en");
     return complain(form, `A message can have ${longest} characters. Attach more as a file.`);
@@ -34,6 +37,12 @@ message.addEventListener("keydown", (event) => {
   event.preventDefault();
   form.requestSubmit();
 });
+
+if (!CSS.supports("field-sizing", "content")) {
+  const fit = () => (message.rows = message.value.split("\n").length);
+  message.addEventListener("input", fit);
+  events.addEventListener("updated", fit);
+}
 
 form.addEventListener("click", ({ target }) => {
   const stop = target.closest("#stop");
@@ -113,8 +122,9 @@ events.addEventListener("part", ({ detail: { run_id, index, part } }) => {
 });
 events.addEventListener("turn", () => streamed.clear());
 events.addEventListener("updated", () => {
-  if (!byId("stop")) streamed.clear();
-  streamed.forEach((part, id) => showPart(id, part));
+  if (byId("stop")) return streamed.forEach((part, id) => showPart(id, part));
+  streamed.clear();
+  if (form.querySelector("[role=alert]").textContent === WAIT) complain(form, "");
 });
 
 // The transcript follows its end, unless the reader has scrolled up.

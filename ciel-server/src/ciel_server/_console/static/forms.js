@@ -69,7 +69,12 @@ function setPanel(panel, isOpen) {
   complain(panel, "");
   for (const field of panel.elements) original.set(field, field.value);
   (isOpen ? panel.elements[0] : opener).focus();
+  if (isOpen) panel.scrollIntoView({ block: "nearest" });
 }
+
+// The chat links to the edit form of a request in the inbox.
+const linked = location.hash && document.getElementById(location.hash.slice(1));
+if (linked && linked.matches(".panel")) setPanel(linked, true);
 
 document.addEventListener("click", ({ target }) => {
   const opener = target.closest("[aria-controls]");

@@ -36,7 +36,7 @@ function update(node, wanted) {
     if (name !== "open" && !wanted.hasAttribute(name)) node.removeAttribute(name);
   }
   for (const { name, value } of wanted.attributes) {
-    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+    if (name !== "open" && node.getAttribute(name) !== value) node.setAttribute(name, value);
   }
   morph(node, wanted);
 }
