@@ -115,6 +115,9 @@ class Meter:
         except (LedgerError, asyncio.CancelledError):
             self._backlog.add(write)
             raise
+        except Exception:  # It can never be stored, so the reservation must lapse.
+            self._leases.drop(id)
+            raise
 
     async def count_call(self, context: ciel.Context, limits: Limits) -> None:
         await self._database.arun(context.tenant_id, self._count_call, context, limits)

@@ -11,16 +11,16 @@ from ciel._agent.driver import Driver, events_of
 from ciel._agent.events import Event
 from ciel._agent.history import Prompt
 from ciel._agent.models import Models
-from ciel._agent.output import format_of_type
-from ciel._agent.steps import (
+from ciel._agent.options import (
     RUN_OPTIONS,
     AgentSettings,
     Instructions,
     RunOptions,
-    StepRunner,
-    Steps,
     UntypedRunOptions,
 )
+from ciel._agent.output import format_of_type
+from ciel._agent.step_api import Steps
+from ciel._agent.steps import StepRunner
 from ciel._agent.subagents import agent_tool
 from ciel._aio.background import run_sync
 from ciel._calls.low_level import Closable, pipeline_of

@@ -37,6 +37,12 @@ _NEWEST_CHARS = (8000, 1000, 200)
 _NOTE = "[The rest of this result is left out, because the conversation is too long for the model.]"
 
 
+def was_compacted(messages: Messages) -> bool:
+    """Tell whether the last request was compacted, which the next one must then repeat."""
+    notes = _notes_in(messages)
+    return _CUTS in notes or _SUMMARY in notes
+
+
 class Compaction:
     """The messages of one request, apart from the system message.
 
@@ -85,18 +91,24 @@ class Compaction:
                 "instructions and tools. Shorten it, or raise context_tokens."
             )
 
-    async def ask(self, ask: Callable[[Messages], Awaitable[ChatResponse]]) -> ChatResponse:
-        """Ask the model. After each `ContextTooLongError`, ask again with less."""
-        while True:
+    async def ask(
+        self,
+        ask: Callable[[Messages], Awaitable[ChatResponse]],
+        refusal: ContextTooLongError | None,
+    ) -> ChatResponse:
+        """Ask the model, with less after each refusal. The reply's usage includes the summaries."""
+        while refusal is None or await self._shrink():
             try:
-                return await ask(self._shown())
+                reply = await ask(self._shown())
             except ContextTooLongError as error:
-                if not await self._shrink():
-                    error.args = (
-                        f"{error} The newest message is too long for the model, even without the "
-                        "earlier ones. Shorten it, or use fewer tools or a larger model.",
-                    )
-                    raise
+                refusal = error
+            else:
+                return attrs.evolve(reply, usage=reply.usage + self._summarizer.usage)
+        refusal.args = (
+            f"{refusal} The newest message is too long for the model, even without the earlier "
+            "ones. Shorten it, or use fewer tools or a larger model.",
+        )
+        raise refusal
 
     async def _shrink(self) -> bool:
         """Take the next step that leaves less to send. Return False if there is none."""

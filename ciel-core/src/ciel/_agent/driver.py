@@ -12,9 +12,10 @@ import attrs
 from ciel._agent.events import CallPending, Emit, Event, RunFinished, RunStarted
 from ciel._agent.history import Prompt
 from ciel._agent.loop import Finished, RunCalls, advance, next_step, resumed
+from ciel._agent.options import RunOptions
 from ciel._agent.output import format_of_type
 from ciel._agent.state import RunState, RunStore
-from ciel._agent.steps import RunOptions, StepRunner, traced
+from ciel._agent.steps import StepRunner, traced
 from ciel._calls import telemetry
 from ciel._calls.scope import Scope
 from ciel._values.context import read_roles

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import random
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -168,11 +168,7 @@ class Models:
             request = (
                 request if supports and supports(request) is True else with_output_tool(request)
             )
-        ask = functools.partial(_ask_once, model.provider, stream)
         spending = Spending(accounts, scope, model.provider, model.vendor)
-        pay = functools.partial(
-            spending.send, request, ask, lambda: "".join(stream.shown) if stream else ""
-        )
         slots, seconds, tenant_id = self._slots, LONGEST_WAIT, scope.tenant.id
         if getattr(model.provider, "is_serial", False) is True:
             slots, seconds = self._serial_slots, LONGEST_SERIAL_WAIT
@@ -182,10 +178,10 @@ class Models:
             )
         try:
             if not telemetry.is_on():
-                return await _ask_with_retries(pay, self._retries, stream)
+                return await _ask_with_retries(spending, request, self._retries, stream)
             vendor = getattr(model.provider, "vendor", None) or model.vendor
             with telemetry.chat_span(scope, vendor, request.model) as span:
-                reply = await _ask_with_retries(pay, self._retries, stream)
+                reply = await _ask_with_retries(spending, request, self._retries, stream)
                 if span:
                     telemetry.record_reply(span, request, reply, scope)
             return reply
@@ -254,29 +250,29 @@ async def _run_layer(
 
 
 async def _ask_with_retries(
-    ask: Callable[[], Awaitable[ChatResponse]], retries: int, stream: _Stream | None
+    spending: Spending, request: ChatRequest, retries: int, stream: _Stream | None
 ) -> ChatResponse:
     """Only the request is retried, and only while none of its reply has been shown."""
-    failures = 0
+    provider, failures = spending.provider, 0
     while True:
+        bounded = await spending.reserve(request) if spending.is_metered else request
         try:
-            return without_reasoning(await ask())
-        except ProviderError as error:
-            is_too_late = (error.retry_after or 0) > LONGEST_WAIT
-            has_shown_text = stream and stream.shown
-            if not error.retryable or failures == retries or has_shown_text or is_too_late:
+            reply = await (stream.read(provider, bounded) if stream else provider.complete(bounded))
+            if not isinstance(reply, ChatResponse):
+                raise TypeError(f"A provider answers with a ChatResponse, not {type(reply)}.")
+        except BaseException as error:
+            shown = "".join(stream.shown) if stream else ""
+            await spending.settle_failure(bounded, error, shown)
+            if not isinstance(error, ProviderError) or not error.retryable:
+                raise
+            if failures == retries or shown or (error.retry_after or 0) > LONGEST_WAIT:
                 raise
             await asyncio.sleep(_pause(failures, error.retry_after))
             failures += 1
-
-
-async def _ask_once(
-    provider: ChatProvider, stream: _Stream | None, request: ChatRequest
-) -> ChatResponse:
-    reply = await (stream.read(provider, request) if stream else provider.complete(request))
-    if not isinstance(reply, ChatResponse):
-        raise TypeError(f"A provider answers with a ChatResponse, not {type(reply)}.")
-    return reply
+        else:
+            if spending.is_metered or reply.usage is not NO_USAGE:
+                reply = await spending.settle(bounded, reply)
+            return without_reasoning(reply)
 
 
 def _pause(failures: int, retry_after: float | None) -> float:

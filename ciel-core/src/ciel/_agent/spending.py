@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import attrs
@@ -36,36 +36,40 @@ class Accounts(NamedTuple):
 class Spending:
     """The tries at one request, one after another."""
 
+    _reservation: object = None
+    _began = 0.0
+
     def __init__(
         self, accounts: Accounts, scope: Scope, provider: ChatProvider, scheme: str
     ) -> None:
+        self.provider = provider
+        self.is_metered = accounts.meter is not None or scope.limits() is not None
         self._accounts = accounts
         self._scope = scope
-        self._provider = provider
         self._scheme = scheme
-        self._reservation: object = None
-        self._began = 0.0
 
-    async def send(
-        self,
-        request: ChatRequest,
-        ask: Callable[[ChatRequest], Awaitable[ChatResponse]],
-        streamed: Callable[[], str],
-    ) -> ChatResponse:
-        """Return the reply, with its cost. `streamed` gives the text that has come so far."""
+    async def reserve(self, request: ChatRequest) -> ChatRequest:
+        """Begin a try. Return the request, under a budget with a bound on its reply."""
         limits = self._scope.limits()
         if limits and sets_any(limits, *_DOLLAR_LIMITS, "tokens_per_day", "requests_per_minute"):
             request = await self._reserve(request, limits)
         self._began = time.perf_counter()
-        try:
-            reply = await ask(request)
-        except BaseException as error:
-            if self._accounts.meter:
-                # A vendor bills a request that was under way, so leaving must not be free.
-                was_answering = streamed() or isinstance(error, asyncio.CancelledError)
-                usage = _estimated(request, streamed()) if was_answering else NO_USAGE
-                await before_leaving(self._record(request, None, usage, type(error).__name__))
-            raise
+        return request
+
+    async def settle(self, request: ChatRequest, reply: ChatResponse) -> ChatResponse:
+        """Return the reply with its cost, once that is recorded."""
+        if self._accounts.meter:  # A caller who leaves now must not leave the reservation open.
+            return await despite_cancellation(self._price_and_record(request, reply))
+        return await self._price_and_record(request, reply)
+
+    async def settle_failure(self, request: ChatRequest, error: BaseException, shown: str) -> None:
+        """A vendor bills a request that was under way, so leaving it must not be free."""
+        if self._accounts.meter and not isinstance(error, GeneratorExit):
+            was_answering = shown or isinstance(error, asyncio.CancelledError)
+            usage = _estimated(request, shown) if was_answering else NO_USAGE
+            await before_leaving(self._record(request, None, usage, type(error).__name__))
+
+    async def _price_and_record(self, request: ChatRequest, reply: ChatResponse) -> ChatResponse:
         usage = reply.usage
         if usage.total_tokens:
             usage = priced(usage, await self._tariff(request, reply))
@@ -73,7 +77,7 @@ class Spending:
         elif self._reservation is not None:  # A server that reports no usage must still count.
             usage = _estimated(request, repr(reply.choice.message.to_dict()))
         if self._accounts.meter:
-            await despite_cancellation(self._record(request, reply, usage, None))
+            await self._record(request, reply, usage, None)
         return reply
 
     async def _reserve(self, request: ChatRequest, limits: Limits) -> ChatRequest:
@@ -85,7 +89,7 @@ class Spending:
                 f'the config: [prices."{name}"] with input_mtok and output_mtok, which may be 0.'
             )
         given = [n for key in _OUTPUT_OPTIONS if type(n := request.options.get(key)) is int]
-        usual = getattr(self._provider, "default_max_tokens", None) or OUTPUT_TOKENS[0]
+        usual = getattr(self.provider, "default_max_tokens", None) or OUTPUT_TOKENS[0]
         outputs = [max(given)] if given else [min(most, usual) for most in OUTPUT_TOKENS]
         most = tokens.most_input_tokens(request)
         bounds = [_dearest(most, output, tariff) for output in outputs]
@@ -114,7 +118,7 @@ class Spending:
             log_failure("A model request could not be recorded.", failure, self._scope.mask)
 
     def _asked_model(self, request: ChatRequest) -> str | None:
-        name = request.model or getattr(self._provider, "model", None)
+        name = request.model or getattr(self.provider, "model", None)
         return name if isinstance(name, str) else None
 
     def _name(self, request: ChatRequest, reply: ChatResponse | None) -> str:
@@ -125,7 +129,7 @@ class Spending:
         for name in (f"{self._scheme}:{asked}", asked, self._scheme):
             if name in prices:
                 return await find_tariff(prices, None, [name])
-        vendor = getattr(self._provider, "vendor", None)
+        vendor = getattr(self.provider, "vendor", None)
         return await find_tariff(prices, vendor, [reply.model if reply else None, asked])
 
 

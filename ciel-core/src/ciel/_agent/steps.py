@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Unpack
+from typing import Any
 
 import attrs
 
 from ciel._agent import conversations, tokens
-from ciel._agent.compaction import Compaction
-from ciel._agent.conversations import TURN_SECONDS, Conversation, ConversationStore
+from ciel._agent.compaction import Compaction, was_compacted
+from ciel._agent.conversations import Conversation, ConversationStore
 from ciel._agent.events import CallFinished, CallProgress, CallStarted, Emit, ModelReplied
-from ciel._agent.history import History, Prompt, conversation, joined_system_messages
+from ciel._agent.history import Prompt, conversation, joined_system_messages
 from ciel._agent.models import Models
+from ciel._agent.options import AgentSettings, RunOptions
 from ciel._agent.output import OUTPUT_TOOL, OutputFormat, format_of_stored, format_of_type
 from ciel._agent.reply_text import is_call_in_text
 from ciel._agent.spending import Accounts
@@ -30,65 +31,20 @@ from ciel._calls.approval import with_notes
 from ciel._calls.journal import HostOutage
 from ciel._calls.parallel import run_all, serial_batches
 from ciel._calls.pipeline import Pipeline
-from ciel._calls.scope import CallRecord, Scope, ScopeOptions
+from ciel._calls.scope import CallRecord, Scope
 from ciel._calls.telemetry import ProgressRelay
 from ciel._tenants.catalog import ToolView
-from ciel._values.chat import CALLS_PER_REPLY, NO_USAGE, ChatMessage, ToolCall
-from ciel._values.context import Context
+from ciel._values.chat import CALLS_PER_REPLY, ChatMessage, ToolCall
 from ciel._values.errors import ConfigError, ContextTooLongError
-from ciel._values.markers import public
-from ciel._values.names import check_options, new_id
-from ciel._values.provider import ChatResponse
+from ciel._values.names import new_id
+from ciel._values.provider import ChatResponse, ToolSearch
 from ciel._values.response import AgentResponse
 from ciel._values.result import PROVISIONAL, ToolResult, with_fields
 
 INSTRUCTIONS_SECONDS = 60
-FEWEST_CONTEXT_TOKENS = 100
 
 _NOT_STORED = Conversation()
 _NO_MESSAGES: tuple[ChatMessage, ...] = ()
-
-Instructions = str | Callable[[Context[Any]], str | Awaitable[str | None] | None] | None
-
-
-class UntypedRunOptions(ScopeOptions, total=False):
-    history: History | None
-    max_turns: int
-    remember: bool | None
-    hide_errors: bool
-
-
-class RunOptions(UntypedRunOptions, total=False):
-    output: Any
-
-
-RUN_OPTIONS = frozenset(RunOptions.__annotations__)
-
-
-@attrs.frozen(kw_only=True)
-class AgentSettings:
-    """The options of `Agent` that its steps need."""
-
-    instructions: Instructions = attrs.field()
-    context_tokens: int | None = attrs.field()
-    max_tools: int
-    remember: bool
-    output: OutputFormat | None
-
-    @instructions.validator
-    def _check_instructions(self, _: object, given: object) -> None:
-        if not (given is None or isinstance(given, str) or callable(given)):
-            raise TypeError(
-                f"instructions= is text or a function of the context, not {given!r:.100}."
-            )
-
-    @context_tokens.validator
-    def _check_context_tokens(self, _: object, given: object) -> None:
-        if given is not None and (type(given) is not int or given < FEWEST_CONTEXT_TOKENS):
-            raise ValueError(
-                f"context_tokens is a whole number of at least {FEWEST_CONTEXT_TOKENS}, "
-                f"not {given!r:.100}."
-            )
 
 
 class StepRunner:
@@ -221,35 +177,63 @@ class StepRunner:
             system, messages = tuple(joined_system_messages([*system, messages[0]])), messages[1:]
         specs, search = self._selection.offer(view, info, stored.summary + messages)
         ask = functools.partial(self._models.ask, scope, self._accounts, specs, search)
-
-        summarizer = Summarizer(
-            functools.partial(self._models.ask_for_text, scope, self._accounts), search
-        )
-        store = functools.partial(self._store_summary, info, stored) if info.remember else None
-        compaction = Compaction(stored.summary, messages, search, summarizer, store)
+        refusal = None
+        if not (self._settings.context_tokens or stored.summary or was_compacted(messages)):
+            try:
+                reply = await ask(system + messages)
+            except ContextTooLongError as error:
+                refusal = error
+            else:
+                return self._checked(scope, info, reply, messages, view, search)
+        compaction = self._compaction(scope, info, stored, messages, search)
         if limit := self._settings.context_tokens:
             answer = [scope.output.tool.spec] if scope.output and scope.output.tool else []
             await compaction.fit(limit - tokens.estimate(system, [*specs, *answer]))
-        reply = await compaction.ask(lambda shown: ask(system + shown))
+        reply = await compaction.ask(lambda shown: ask(system + shown), refusal)
+        return compaction.recorded_in(self._checked(scope, info, reply, messages, view, search))
 
+    def _compaction(
+        self,
+        scope: Scope,
+        info: RunInfo,
+        stored: Conversation,
+        messages: tuple[ChatMessage, ...],
+        search: ToolSearch | None,
+    ) -> Compaction:
+        async def store(summary: Sequence[ChatMessage], covered: int) -> None:
+            await self.conversations().summarize(info, summary, stored.first + covered)
+
+        ask = functools.partial(self._models.ask_for_text, scope, self._accounts)
+        summarizer = Summarizer(ask, search)
+        return Compaction(
+            stored.summary, messages, search, summarizer, store if info.remember else None
+        )
+
+    def _checked(
+        self,
+        scope: Scope,
+        info: RunInfo,
+        reply: ChatResponse,
+        earlier: Sequence[ChatMessage],
+        view: ToolView,
+        search: ToolSearch | None,
+    ) -> ChatResponse:
+        """Mark a reply that is no answer, and give its calls ids of their own."""
         if scope.output and scope.output.tool:
             report = functools.partial(scope.report, "A validator of output= raised.")
             reply = scope.output.check_reply(reply, report)
-        elif specs and is_call_in_text(reply, view, search) and self._models.expects_calls(scope):
+        elif (
+            view.tools
+            and is_call_in_text(reply, view, search)
+            and self._models.expects_calls(scope)
+        ):
             choice = attrs.evolve(reply.choice, finish_reason="malformed_call")
             reply = attrs.evolve(reply, choice=choice)
         if info.remember or scope.outer:
-            reply = _with_new_call_ids(reply, messages)
-        if summarizer.usage is not NO_USAGE:
-            reply = attrs.evolve(reply, usage=reply.usage + summarizer.usage)
+            reply = _with_new_call_ids(reply, earlier)
         if scope.emit and scope.is_detailed:
             scope.emit(ModelReplied(reply.choice.message, reply.usage, reply.model))
-        return compaction.recorded_in(reply)
-
-    async def _store_summary(
-        self, info: RunInfo, read: Conversation, summary: Sequence[ChatMessage], covered: int
-    ) -> None:
-        await self.conversations().summarize(info, summary, read.first + covered)
+        return reply
 
     async def _system_messages(self, scope: Scope) -> tuple[ChatMessage, ...]:
         own: Any = self._settings.instructions
@@ -386,73 +370,3 @@ def _waiting_positions(state: RunState, running: Mapping[int, object]) -> list[i
         (place, answer) for place, answer in enumerate(state.answers) if place not in running
     ]
     return [place for place, answer in answers if answer and answer.error_kind in PROVISIONAL]
-
-
-@public("ciel.runtime")
-class Steps:
-    """What an agent does in each step of its loop. Get it as `agent.steps`.
-
-    A run's `deps` is never stored in its state, so give it to every step. A run that is
-    remembered must be saved to the run store before each step.
-    """
-
-    def __init__(self, runner: StepRunner) -> None:
-        self._runner = runner
-
-    async def start(
-        self, prompt: Prompt, *, run_id: str | None = None, **options: Unpack[RunOptions]
-    ) -> RunState:
-        """The first state of a run. An unknown tenant, or one with broken settings, raises."""
-        check_options("Steps.start", options, RUN_OPTIONS)
-        scope = await self._runner.pipeline.open_scope(options)
-        state = await self._runner.start(scope, prompt, options, run_id)
-        with telemetry.run_span(scope, None) as span:
-            return traced(state, span)
-
-    async def ask(
-        self, state: RunState, *, emit: Emit | None = None, deps: Any = None
-    ) -> ChatResponse:
-        """Do an `AskModel` step. With `emit`, the reply is streamed."""
-        scope = await self._runner.open_scope(state.info, deps)
-        scope.emit = emit
-        async with self._runner.turn(state, keep=True):
-            with telemetry.within_run(state.info.traceparent):
-                return await self._runner.ask(scope, state)
-
-    async def call(
-        self,
-        state: RunState,
-        positions: Iterable[int],
-        *,
-        emit: Emit | None = None,
-        deps: Any = None,
-    ) -> dict[int, ToolResult]:
-        """Do a `RunCalls` step, or a part of one."""
-        results: dict[int, ToolResult] = {}
-        scope = await self._runner.open_scope(state.info, deps)
-        scope.emit = emit
-        async with self._runner.turn(state, keep=True):
-            with telemetry.within_run(state.info.traceparent):
-                await self._runner.call(scope, state, positions, results)
-        return results
-
-    async def take_turn(self, state: RunState) -> bool:
-        """Queue a run behind its conversation's earlier ones, and tell whether its turn has come.
-
-        `ask` and `call` wait for that. A driver that must not wait asks this first.
-        """
-        if not state.info.remember:
-            return True
-        return not await self._runner.conversations().take_turn(state, lease=TURN_SECONDS)
-
-    async def response(self, state: RunState, *, output: Any = None) -> AgentResponse:
-        """Like `state.to_response()`, with the typed `output` and the remembered messages."""
-        known = self._runner.output_of(state.info) if output is None else format_of_type(output)
-        return await self._runner.response(state, known)
-
-    async def startable(self, state: RunState) -> list[int]:
-        """The open calls that follow no other open call of their `serial` group.
-
-        A driver that runs each call by itself starts these, and asks again when they have ended.
-        """
-        return await self._runner.startable(state)

@@ -4,7 +4,7 @@ from ciel._agent.conversations import Conversation, ConversationStore
 from ciel._agent.history import repair_messages
 from ciel._agent.loop import AskModel, Finished, RunCalls, advance, next_step, resumed
 from ciel._agent.state import RunInfo, RunState, RunStore
-from ciel._agent.steps import Steps
+from ciel._agent.step_api import Steps
 from ciel._aio.background import run_sync
 from ciel._aio.pool import ResourcePool
 from ciel._aio.threads import ThreadPool

@@ -1,0 +1,57 @@
+"""The options of an agent and of its runs."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+
+from ciel._agent.history import History
+from ciel._agent.output import OutputFormat
+from ciel._calls.scope import ScopeOptions
+from ciel._values.context import Context
+
+FEWEST_CONTEXT_TOKENS = 100
+
+Instructions = str | Callable[[Context[Any]], str | Awaitable[str | None] | None] | None
+
+
+class UntypedRunOptions(ScopeOptions, total=False):
+    history: History | None
+    max_turns: int
+    remember: bool | None
+    hide_errors: bool
+
+
+class RunOptions(UntypedRunOptions, total=False):
+    output: Any
+
+
+RUN_OPTIONS = frozenset(RunOptions.__annotations__)
+
+
+@attrs.frozen(kw_only=True)
+class AgentSettings:
+    """The options of `Agent` that its steps need."""
+
+    instructions: Instructions = attrs.field()
+    context_tokens: int | None = attrs.field()
+    max_tools: int
+    remember: bool
+    output: OutputFormat | None
+
+    @instructions.validator
+    def _check_instructions(self, _: object, given: object) -> None:
+        if not (given is None or isinstance(given, str) or callable(given)):
+            raise TypeError(
+                f"instructions= is text or a function of the context, not {given!r:.100}."
+            )
+
+    @context_tokens.validator
+    def _check_context_tokens(self, _: object, given: object) -> None:
+        if given is not None and (type(given) is not int or given < FEWEST_CONTEXT_TOKENS):
+            raise ValueError(
+                f"context_tokens is a whole number of at least {FEWEST_CONTEXT_TOKENS}, "
+                f"not {given!r:.100}."
+            )
