@@ -430,3 +430,9 @@ def camel(value):
 
 
 CHAT, RESPONSES, MESSAGES, GEMINI = WIRES = Chat(), Responses(), Messages(), Gemini()
+MODELS = {
+    CHAT: "gpt-5",
+    RESPONSES: "gpt-5",
+    MESSAGES: "claude-haiku-4-5",
+    GEMINI: "gemini-3-flash-preview",
+}

@@ -6,7 +6,7 @@ import pytest
 pytest.register_assert_rewrite("support_models", "support_wires")
 
 from support_models import Answer, ModelServer, ask  # noqa: E402
-from support_wires import WIRES, Reply  # noqa: E402
+from support_wires import CHAT, MODELS, RESPONSES, WIRES, Reply  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +89,18 @@ def refuse(server):
         server.answers[:] = [answer] * 50
 
     return script
+
+
+@pytest.fixture
+def vendors(fresh, server):
+    """Build a provider for a model of the API's own vendor."""
+
+    def build(wire):
+        if wire in (CHAT, RESPONSES):
+            return wire.provider_at("api.openai.com", server, MODELS[wire])
+        return fresh(wire, default_model=MODELS[wire])
+
+    return build
 
 
 @pytest.fixture(params=WIRES, ids=lambda wire: wire.prefix)

@@ -7,9 +7,11 @@ import pydantic
 import pytest
 
 import ciel
+from ciel.events import ReasoningDelta
 from ciel.providers import UnavailableError
+from ciel_ledger import Ledger
 from support_models import KEY, Answer, event_stream
-from support_wires import MESSAGES, SIGNATURE, WIRES, Reply
+from support_wires import CHAT, MESSAGES, SIGNATURE, WIRES, Reply
 
 CALLS = (("call_a", "weather", {"city": "Lima"}), ("call_b", "weather", {"city": "Quito"}))
 NOW = {"retry-after": "0"}
@@ -108,3 +110,66 @@ def test_an_early_end_is_the_status_of_the_run(wire, server, ending, status):
     server.answers.append(wire.answer(Reply("So", ending=ending)))
     with ciel.Agent(provider=wire.provider(server)) as agent:
         assert agent.run("Hi").status == status
+
+
+class Forecast(pydantic.BaseModel):
+    celsius: Annotated[int, pydantic.Field(lt=60)]
+    days: int = 1
+
+
+@pytest.mark.anyio
+async def test_a_native_answer_follows_calls_and_is_corrected(wire, vendors, server, weather):
+    # OpenAI's strict mode has the model write null for a field that it leaves out.
+    answers = Reply('{"celsius": 210}'), Reply('{"celsius": 21, "days": null}')
+    server.answers += map(wire.answer, (Reply("", CALLS, signed=True), *answers))
+    async with ciel.Agent(provider=vendors(wire), tools=[weather], output=Forecast) as agent:
+        response = await agent.arun("Weather?")
+    assert (response.status, response.output) == ("done", Forecast(celsius=21))
+    for sent in server.requests:
+        assert list(wire.output_schema(sent.body)["properties"]) == ["celsius", "days"]
+        assert list(wire.schemas(sent.body)) == ["weather"]
+    role, correction = wire.transcript(server.requests[-1].body)[-1]
+    assert (role, "celsius" in correction) == ("user", True)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("is_refused", [False, True], ids=["unsupported", "refused"])
+async def test_an_answer_comes_through_the_tool(
+    wire, fresh, vendors, refuse, server, weather, is_refused
+):
+    reply = Reply("", [("call_a", "final_answer", {"result": [21]})], signed=True)
+    refuse(wire, lambda body: wire.output_schema(body) and "Invalid schema.", reply=reply)
+    provider = vendors(wire) if is_refused else fresh(wire)
+    async with ciel.Agent(provider=provider, tools=[weather]) as agent:
+        response = await agent.arun("Weather?", output=list[int])
+        assert (response.status, response.output) == ("done", [21])
+        assert len(server.requests) == 1 + is_refused
+
+        refuse(wire, lambda _: None)
+        await agent.arun("Thanks.", history=response.messages)
+    assert wire.transcript(server.requests[0].body)[-1] == ("user", "Thanks.")
+
+
+@pytest.mark.anyio
+async def test_a_detailed_stream_has_reasoning_and_a_cost(wire, vendors, server):
+    server.answers += [wire.answer(Reply("Hello.", thought="Hm."))] * 2
+    async with ciel.Agent(provider=vendors(wire)) as agent:
+        for detailed in True, False:
+            events = [event async for event in agent.astream("Hi", detailed=detailed)]
+            thought = "".join(e.text for e in events if isinstance(e, ReasoningDelta))
+            assert thought == ("Hm." if detailed else "")
+            assert events[-1].response.usage.cost > 0
+
+
+@pytest.mark.anyio
+async def test_a_budget_prices_the_vendors_model_and_limits_its_reply(
+    wire, vendors, server, tmp_path
+):
+    server.answers.append(wire.answer(Reply("Hello.")))
+    ledger, config = Ledger(f"sqlite:///{tmp_path}/ledger.db"), {"limits": {"usd_per_day": 5}}
+    async with ciel.Agent(provider=vendors(wire), plugins=[ledger], config=config) as agent:
+        await agent.arun("Hi", tenant_id="acme")
+        (total,) = await ledger.ausage(tenant_id="acme")
+    body = server.requests[0].body
+    assert (body["max_completion_tokens"] if wire is CHAT else wire.max_tokens(body)) == 8192
+    assert (total.reasoning_tokens, total.cost > 0) == (15, True)

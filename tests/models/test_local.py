@@ -18,10 +18,13 @@ import pydantic
 import pytest
 
 import ciel
+from ciel.events import TextDelta
 from ciel.providers import ContextTooLongError
-from ciel.runtime import ChatMessage, ChatRequest
+from ciel.runtime import ChatMessage, ChatRequest, ToolSpec
+from ciel_ledger import Ledger
 from support import run
 from support_llama import dead_address, llama_server, model_file
+from support_models import WEATHER
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +85,59 @@ def test_a_tool_can_be_forced(agent):
     with ciel.Agent(model="local", tools=[weather], options={"tool_choice": "weather"}) as forced:
         response = forced.run("What is the capital of France?", tenant_id="acme")
     assert (response.tool_results[0].name, response.status) == ("weather", "done")
+
+
+class Person(pydantic.BaseModel):
+    name: str
+    age: int
+
+
+class Weather(pydantic.BaseModel):
+    city: str
+    celsius: int
+    sky: Literal["sunny", "cloudy"]
+
+
+def test_a_typed_answer(agent):
+    with ciel.Agent(model="local", output=Person) as plain:
+        response = plain.run("Ana Ruiz is 34 years old. Who is she?")
+    assert (response.status, response.output) == ("done", Person(name="Ana Ruiz", age=34))
+
+
+@pytest.mark.anyio
+async def test_a_typed_answer_after_a_call_streams_nothing_else(agent):
+    run = agent.astream("What is the weather in Lima?", tenant_id="acme", output=Weather)
+    *events, finished = [event async for event in run]
+    shown = "".join(event.text for event in events if isinstance(event, TextDelta))
+    assert [result.name for result in finished.response.tool_results] == ["weather"]
+    assert finished.response.output == Weather(city="Lima", celsius=19, sky="cloudy")
+    assert Weather.model_validate_json(shown) == finished.response.output
+
+
+@pytest.mark.anyio
+async def test_the_turns_of_a_typed_answer_share_one_limit(provider):
+    output = ToolSpec("final_answer", "", Person.model_json_schema())
+    request = ask("Who wrote Hamlet?", max_tokens=6).replace(tools=[WEATHER], output=output)
+    response = await provider.complete(request)
+    assert response.choice.message.content.startswith("{")
+    assert response.choice.finish_reason == "length"
+    assert response.usage.output_tokens == 6
+
+
+def test_a_budget_does_not_raise_its_limit(agent, tmp_path, monkeypatch):
+    from ciel_models._local._provider import LocalProvider
+
+    limits, stream = [], LocalProvider.stream
+
+    def watched(provider, request):
+        limits.append(request.options["max_tokens"])
+        return stream(provider, request)
+
+    monkeypatch.setattr(LocalProvider, "stream", watched)
+    ledger, config = Ledger(f"sqlite:///{tmp_path}/l.db"), {"limits": {"tokens_per_day": 10**6}}
+    with ciel.Agent(model="local", plugins=[ledger], config=config) as limited:
+        assert "4" in limited.run("What is 2+2?", tenant_id="acme").text
+    assert limits == [1024]
 
 
 def test_threads_and_loops_share_it(agent):
@@ -212,6 +268,21 @@ def replace_template(path, template):
 def program(body):
     start = "import ciel, os; agent = ciel.Agent(model='local', options={'max_tokens': 2})\n"
     return sys.executable, "-W", "default", "-c", start + body
+
+
+REMEMBERING = """
+import sys, ciel, ciel_ledger
+with ciel.Agent(model="local", remember=True, plugins=[ciel_ledger.Ledger(sys.argv[1])]) as agent:
+    print(agent.run(sys.argv[2], tenant_id="acme", user="u-7", session_id="s").text)
+"""
+
+
+def test_a_conversation_goes_on_in_another_process(tmp_path):
+    model_file()
+    say = sys.executable, "-c", REMEMBERING, f"sqlite:///{tmp_path / 'ledger.db'}"
+    run(*say, "Who wrote Hamlet?")
+    answer = run(*say, "In which country was he born?").stdout
+    assert "England" in answer or "Shakespeare" in answer
 
 
 def test_once_cached_it_is_offline_and_silent(tmp_path):

@@ -9,11 +9,10 @@ import pytest
 from ciel.providers import BadRequestError, ContextTooLongError
 from ciel.runtime import ChatMessage, ToolCall, ToolSearch, ToolSpec
 from support_models import CITY, WEATHER, ask, chat, result, saved
-from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, Reply
+from support_wires import CHAT, GEMINI, MESSAGES, MODELS, RESPONSES, Reply
 
 pytestmark = pytest.mark.anyio
 
-MODELS = {CHAT: "gpt-5", RESPONSES: "gpt-5", MESSAGES: "claude-haiku-4-5", GEMINI: "gemini-3-pro"}
 CALL = ToolCall("call_a", "weather", {"city": "Lima"})
 
 
@@ -32,18 +31,6 @@ def with_fields(number, kind, default):
 
 def typed(*messages, schema=CITY, **more):
     return attrs.evolve(chat(*messages, **more), output=ToolSpec("final_answer", "Ends.", schema))
-
-
-@pytest.fixture
-def vendors(fresh, server):
-    """Build a provider for a model of the API's own vendor."""
-
-    def build(wire):
-        if wire in (CHAT, RESPONSES):
-            return wire.provider_at("api.openai.com", server, MODELS[wire])
-        return fresh(wire, default_model=MODELS[wire])
-
-    return build
 
 
 async def test_the_schema_goes_beside_the_tools(wire, vendors, refuse, server, streamed):
