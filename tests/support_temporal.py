@@ -64,6 +64,11 @@ async def events_of(address, run_id, kind):
     return [getattr(event, name) for event in events if event.HasField(name)]
 
 
+async def history_bytes(address, run_id):
+    parts = [each async for each in histories(address, run_id)]
+    return b"".join(event.SerializeToString() for part in parts for event in part.events)
+
+
 async def until_paused(address, run_id, times=1):
     """Wait until a workflow has paused that many times, and return each pause's seconds."""
     while len(timers := await events_of(address, run_id, "timer_started")) < times:
@@ -97,15 +102,16 @@ class Planner(ChatProvider):
 
     async def complete(self, request):
         self.requests.append(request)
-        prompt = [message for message in request.messages if message.role == "user"][-1]
-        since = request.messages[request.messages.index(prompt) :]
+        last = max(n for n, message in enumerate(request.messages) if message.role == "user")
+        prompt, since = request.messages[last], request.messages[last:]
         if (self._folder / "bad-key").exists():
             raise AuthenticationError(f"The vendor refuses the key for {prompt.content}.")
         if (self._folder / "outage").exists():
             raise UnavailableError("The vendor is down.")
         if (self._folder / "bug").exists():
             raise RuntimeError(SECRET)
-        plan, turn = json.loads(prompt.content), sum(m.role == "assistant" for m in since)
+        plan = [] if "from_ciel" in prompt.extra else json.loads(prompt.content)
+        turn = sum(m.role == "assistant" for m in since)
         if turn < len(plan):
             reply = [tool_call(name, **arguments) for name, arguments in plan[turn]]
         else:

@@ -5,6 +5,7 @@ import pytest
 
 import ciel
 import ciel_temporal
+import support_postgres
 import support_temporal
 from support_temporal import Planner, Shop
 
@@ -14,6 +15,13 @@ def address():
     """A low threshold lets a short run reach continue-as-new."""
     with support_temporal.server("limit.historyCount.suggestContinueAsNew=60") as address:
         yield address
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def url(request, tmp_path):
+    sqlite = contextlib.nullcontext(f"sqlite:///{tmp_path}/ciel.db")
+    with sqlite if request.param == "sqlite" else support_postgres.database() as url:
+        yield url
 
 
 @pytest.fixture
@@ -34,13 +42,18 @@ def shop(open_shop):
 
 
 @pytest.fixture
-def build(address, tmp_path):
-    """`build(**options)` gives an agent, its client and its ledger. All agents share the ledger."""
+def build(address, tmp_path, request):
+    """`build(**options)` gives an agent, its client and its ledger.
+
+    All agents share the ledger, which is the one at `url` if the test has that fixture.
+    """
+    has_url = "url" in request.fixturenames
+    url = request.getfixturevalue("url") if has_url else f"sqlite:///{tmp_path}/ciel.db"
     with contextlib.ExitStack() as stack:
 
         def build(*, config=(), queues=(), temporal=(), **options):
             temporal = {"address": address, "task_queue": tmp_path.name, **dict(temporal)}
-            tables = {"ledger": {"url": f"sqlite:///{tmp_path}/ciel.db"}}
+            tables = {"ledger": {"url": url}}
             tables |= {"temporal": temporal | {"queues": dict(queues)}, **dict(config)}
             options.setdefault("provider", Planner(tmp_path))
             agent = stack.enter_context(ciel.Agent(config=tables, **options))

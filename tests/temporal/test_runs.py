@@ -11,7 +11,7 @@ import ciel
 import ciel_ledger
 import ciel_temporal
 from ciel.testing import ScriptedProvider, tool_call
-from support_temporal import SECRET, agent_in, plan, until, workflow_of
+from support_temporal import SECRET, agent_in, history_bytes, plan, until, workflow_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
@@ -20,12 +20,6 @@ ACME = {"tenant_id": "acme"}
 
 def call(tool, order="A1", **more):
     return tool, {"order": order, **more}
-
-
-async def history_of(shop, run_id):
-    """The raw bytes of every event."""
-    history = await (await workflow_of(shop.address, run_id)).fetch_history()
-    return [event.SerializeToString() for event in history.events]
 
 
 async def test_a_run_gives_what_it_gives_in_process(shop, serving):
@@ -92,7 +86,7 @@ async def test_history_holds_ids_only_and_megabytes_pass(shop, serving):
     assert len(shop.effects("statement")) == 1
     assert response.tool_results[1].text.startswith("refunded private-order with")
     assert SECRET not in json.dumps(list(shop.ledger.export(**ACME)))
-    history = b"".join(await history_of(shop, response.run_id))
+    history = await history_bytes(shop.address, response.run_id)
     assert response.run_id.encode() in history
     assert len(history) < 20_000
     for text in (SECRET, "private", "refund"):
@@ -184,7 +178,7 @@ async def test_a_failed_run_says_why_and_can_go_on(
         with pytest.raises(ciel_temporal.RunFailed, match=told) as raised:
             await shop.client.arun(plan(call("charge", "private")), **ACME)
         run_id = raised.value.run.run_id
-        history = b"".join(await history_of(shop, run_id))
+        history = await history_bytes(shop.address, run_id)
 
         (shop.folder / trouble).unlink()
         await shop.client.aresume(run_id, **ACME)

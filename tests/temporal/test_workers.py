@@ -1,7 +1,6 @@
 """`ciel worker` in processes of its own, and what happens when one of them dies."""
 
 import collections
-import contextlib
 import signal
 import sys
 import time
@@ -9,18 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import support_postgres
 from support import run
 from support_temporal import PATIENCE, TENANTS, plan, until
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(params=["sqlite", "postgresql"])
-def url(request):
-    sqlite = contextlib.nullcontext("sqlite:///ciel.db")
-    with sqlite if request.param == "sqlite" else support_postgres.database() as url:
-        yield url
 
 
 def test_fifty_runs_outlive_a_killed_worker_and_repeat_no_effect(url, open_shop):

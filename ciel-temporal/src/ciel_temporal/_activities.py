@@ -10,15 +10,27 @@ import attrs
 from temporalio import activity
 
 import ciel
-from ciel.runtime import AskModel, ChatResponse, RunCalls, RunState, Tool, advance, next_step
+from ciel.runtime import (
+    AskModel,
+    ChatResponse,
+    RunCalls,
+    RunConflict,
+    RunState,
+    Tool,
+    advance,
+    next_step,
+)
 from ciel_temporal._admission import Admission
-from ciel_temporal._attempts import Work, attempt, unless_ledger_is_down
+from ciel_temporal._attempts import Work, attempt, unless_ledger_is_down, unless_limited
 from ciel_temporal._batches import batches_of
 from ciel_temporal._messages import APPROVAL_POLL_SECONDS, CALLS, STEP, WITHDRAW, Batch, Job, Step
-from ciel_temporal._queue_guard import QueueGuard
+from ciel_temporal._queue_guard import IsServed, QueueGuard
 from ciel_temporal._routes import Routes
 from ciel_temporal._runs import StoredRuns, held_up, reopen
 from ciel_temporal._settings import Settings
+from ciel_temporal._signals import Wake
+from ciel_temporal._stops import is_stopped
+from ciel_temporal._turns import Turns, TurnWatcher
 
 Results = Mapping[int, ciel.ToolResult]
 
@@ -26,7 +38,9 @@ Results = Mapping[int, ciel.ToolResult]
 class Activities:
     """What a worker on these task queues does for an agent's runs."""
 
-    def __init__(self, agent: ciel.Agent, settings: Settings, queues: Collection[str]) -> None:
+    def __init__(
+        self, agent: ciel.Agent, settings: Settings, queues: Collection[str], wake: Wake
+    ) -> None:
         self.admissions = {queue: Admission(settings.concurrency) for queue in queues}
         self._steps = agent.steps
         self._toolbox = agent.toolbox
@@ -34,6 +48,9 @@ class Activities:
         self._routes = Routes(agent.toolbox, settings)
         self._guard = QueueGuard.of(agent.toolbox)
         self._runs = StoredRuns(agent)
+        self._turns = Turns(agent)
+        self._wake = wake
+        self.turn_watcher = TurnWatcher(self._turns, self._runs, wake)
 
     @activity.defn(name=STEP)
     async def step(self, job: Job) -> Step:
@@ -45,14 +62,15 @@ class Activities:
 
     @activity.defn(name=WITHDRAW)
     async def withdraw(self, job: Job) -> Step:
-        return await attempt(self._runs, job, partial(self._withdraw, job))
+        return await attempt(self._runs, self._turns, job, partial(self._withdraw, job))
 
     async def _if_there_is_room(self, job: Job, work: Work) -> Step:
         admission, runs = self.admissions[activity.info().task_queue], self._runs
         if not admission.enter(job):
             return Step("full")
         try:
-            return await attempt(runs, job, partial(unless_ledger_is_down, runs, job, work))
+            patient = partial(unless_ledger_is_down, runs, job, partial(unless_limited, work))
+            return await attempt(runs, self._turns, job, patient)
         finally:
             admission.leave(job)
 
@@ -62,28 +80,44 @@ class Activities:
         """Ask the model if that is due, or reopen the calls of a run that need wait no longer."""
         state = await self._runs.load(job.run_id, job.tenant_id)
         if isinstance(next_step(state), AskModel):
-            faults = await self._toolbox.afaults(tenant_id=job.tenant_id)
-            reply = await self._steps.ask(state)
-            change = partial(_with_reply, state, reply, faults)
-            state = await self._runs.keep(job.run_id, job.tenant_id, change)
+            if await self.turn_watcher.must_wait(state):
+                return Step("full")
+            state = await self._ask(job, state)
         elif state.status == "waiting":
             if (step := await self._next_step(state)).kind == "wait":
                 return step
             state = await self._runs.change(state, reopen)
         return await self._next_step(state)
 
+    async def _ask(self, job: Job, state: RunState) -> RunState:
+        faults = await self._toolbox.afaults(tenant_id=job.tenant_id)
+        try:
+            async with self._turns.kept_after(state):
+                reply = await self._steps.ask(state)
+        except RunConflict:  # The run has changed since it was read, so its next step may have.
+            return await self._runs.load(job.run_id, job.tenant_id)
+        change = partial(_with_reply, state, reply, faults)
+        return await self._runs.keep(job.run_id, job.tenant_id, change)
+
     async def _calls(self, job: Job, batch: Batch) -> Step:
         """Make a batch's calls: all that may start, and then those that had to follow them."""
         state = await self._runs.load(job.run_id, job.tenant_id)
+        has_waited = bool(state.reopened)
         while positions := await self._startable_here(state, batch):
+            if await self.turn_watcher.must_wait(state):
+                return Step("full")
             faults = await self._toolbox.afaults(tenant_id=job.tenant_id)
-            with self._guard.checking(job.run_id, self._serves):
-                if job.delay.call_seconds < self._settings.outage_seconds:
-                    results = await self._call_or_postpone(state, positions, faults)
-                else:
-                    results = await self._steps.call(state, positions)
+            with self._guard.checking(job.run_id, await self._served_calls(job, faults)):
+                async with self._turns.kept_after(state):
+                    if job.delay.call_seconds < self._settings.outage_seconds:
+                        results = await self._call_or_postpone(state, positions, faults)
+                    else:
+                        results = await self._steps.call(state, positions)
             change = partial(_with_results, batch, results, faults)
             state = await self._runs.keep(job.run_id, job.tenant_id, change)
+        if has_waited:  # A withdrawal is no decision, so nothing else wakes those runs.
+            for run_id in await self._runs.left_waiting_by(state):
+                self._wake(job.tenant_id, run_id)
         return await self._next_step(state)
 
     async def _call_or_postpone(
@@ -100,13 +134,17 @@ class Activities:
         return {place: _open_if_unavailable(result) for place, result in results.items()}
 
     async def _withdraw(self, job: Job) -> Step:
-        await self._runs.withdraw_approvals(job.run_id, job.tenant_id)
+        state = await self._runs.load(job.run_id, job.tenant_id)
+        await self._runs.cancel(state)
+        await self._turns.end(state)
         return Step("end")
 
     # Order and routing
 
     async def _next_step(self, state: RunState) -> Step:
         step, version, turn = next_step(state), state.version, state.turn
+        if is_stopped(state):  # This step may have taken the turn again after the run stopped.
+            await self._turns.end(state)
         if isinstance(step, AskModel):
             return Step("ask", version, turn)
         if isinstance(step, RunCalls):
@@ -146,8 +184,21 @@ class Activities:
         by_name = {tool.spec.wire_name: tool for tool in tools}
         return [by_name.get(call.name) for call in state.calls]
 
-    def _serves(self, tool: Tool | None) -> bool:
-        return self._routes.queue_of(tool) in self.admissions
+    async def _served_calls(self, job: Job, faults: Mapping[str, str]) -> IsServed:
+        """A tool that only a sub-agent has runs where that agent does, unless it is routed."""
+        is_routing = bool(self._settings.queues)
+        tools = await self._toolbox.aall_tools(tenant_id=job.tenant_id) if is_routing else []
+        own = {tool.name for tool in tools}
+
+        def is_served(call: ciel.Call) -> bool:
+            tool = call.tool
+            if call.parent and tool and not self._routes.named_queue_of(tool):
+                may_be_own = tool.name in own or (tool.toolset and tool.toolset.name in faults)
+                if not may_be_own:
+                    return True
+            return self._routes.queue_of(tool) in self.admissions
+
+        return is_served
 
 
 def _with_reply(

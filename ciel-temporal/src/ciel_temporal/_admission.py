@@ -10,11 +10,9 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
 
 from ciel_temporal._messages import Job
-
-Wake = Callable[[str | None, str], None]
+from ciel_temporal._signals import Wake
 
 _MOST_WAITING = 10_000
 _TICK_SECONDS = 0.2

@@ -16,7 +16,9 @@ import ciel
 from ciel.providers import ProviderError
 from ciel_ledger import LedgerError
 from ciel_temporal._messages import Job, Step
-from ciel_temporal._runs import StoredRuns, with_failure
+from ciel_temporal._runs import StoredRuns
+from ciel_temporal._stops import with_failure, with_limit
+from ciel_temporal._turns import Turns
 from ciel_temporal._workflow import LONGEST_BACKOFF
 
 Work = Callable[[], Awaitable[Step]]
@@ -26,6 +28,7 @@ _log = logging.getLogger("ciel.temporal")
 _PERMANENT_ERRORS = (
     ciel.ConfigError,
     ciel.DefinitionError,
+    ciel.LimitExceeded,
     ciel.PluginError,
     ciel.TenantRequired,
     ciel.UnknownRun,
@@ -33,14 +36,18 @@ _PERMANENT_ERRORS = (
 )
 _LONGEST_RETRY_AFTER = 86_400
 
+LONGEST_LIMIT_WAIT = 60  # This covers every limit per minute.
 
-async def attempt(runs: StoredRuns, job: Job, work: Work) -> Step:
+
+async def attempt(runs: StoredRuns, turns: Turns, job: Job, work: Work) -> Step:
     """Do the work. If it raises, tell Temporal only the error's class and when to retry."""
     try:
         return await _with_heartbeat(work, job.heartbeat_seconds / 5)
     except Exception as error:
         is_final = _is_permanent(error) or activity.info().attempt >= job.attempts
-        await _report_failure(runs, job, error, is_final=is_final)
+        _log_failure(job, error, is_final=is_final)
+        if is_final:
+            await _stop(runs, turns, job, error)
         failure = ApplicationError(
             "A step failed. The worker's log says why.",
             type=type(error).__name__,
@@ -68,6 +75,16 @@ async def unless_ledger_is_down(runs: StoredRuns, job: Job, work: Work) -> Step:
             raise
         _log.warning("The run %s waits for the ledger. %s", job.run_id, error)
         return Step("outage")
+
+
+async def unless_limited(work: Work) -> Step:
+    """Do the work, or return `limited` if a limit will soon allow it. That uses up no attempt."""
+    try:
+        return await work()
+    except ciel.LimitExceeded as error:
+        if error.retry_after is None or error.retry_after > LONGEST_LIMIT_WAIT:
+            raise
+        return Step("limited", seconds=error.retry_after)
 
 
 async def _with_heartbeat(work: Work, seconds: float) -> Step:
@@ -103,15 +120,21 @@ def _delay_asked_for(error: Exception) -> timedelta | None:
     return timedelta(seconds=min(asked, _LONGEST_RETRY_AFTER)) if asked and asked > usual else None
 
 
-async def _report_failure(runs: StoredRuns, job: Job, error: Exception, *, is_final: bool) -> None:
-    what = _describe(error)
+def _log_failure(job: Job, error: Exception, *, is_final: bool) -> None:
     then = "The run has failed" if is_final else "It will be tried again"
     trace = "" if isinstance(error, ciel.CielError) else _format_traceback(error)
-    _log.warning("A step of the run %s failed. %s. %s%s", job.run_id, then, what, trace)
-    if is_final:
-        with contextlib.suppress(Exception):  # The ledger may be what failed.
-            state = await runs.load(job.run_id, job.tenant_id)
-            await runs.change(state, lambda now: with_failure(now, what))
+    _log.warning("A step of the run %s failed. %s. %s%s", job.run_id, then, _describe(error), trace)
+
+
+async def _stop(runs: StoredRuns, turns: Turns, job: Job, error: Exception) -> None:
+    """Store why the run has stopped, and let the next run of its conversation begin."""
+    with contextlib.suppress(Exception):  # The ledger may be what failed.
+        state = await runs.load(job.run_id, job.tenant_id)
+        if isinstance(error, ciel.LimitExceeded):
+            await runs.change(state, lambda now: with_limit(now, error))
+        else:
+            await runs.change(state, lambda now: with_failure(now, _describe(error)))
+        await turns.end(state)
 
 
 def _describe(error: Exception) -> str:

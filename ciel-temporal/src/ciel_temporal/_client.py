@@ -8,17 +8,18 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypedDict, Unpack
+from typing import Any, Generic, TypedDict, Unpack, overload
 
 from temporalio.client import WorkflowHandle
 from temporalio.common import Priority, RetryPolicy, WorkflowIDConflictPolicy
+from typing_extensions import TypeForm, TypeVar
 
 import ciel
 from ciel.runtime import ChatMessage, RunState, run_sync
 from ciel_ledger import LedgerError
 from ciel_temporal._messages import WAKE, Job, workflow_id
-from ciel_temporal._outcome import response_or_raise, watch_workflow, why_held_up
-from ciel_temporal._runs import StoredRuns, has_ended, with_failure, with_roles
+from ciel_temporal._outcome import error_of, watch_workflow, why_held_up
+from ciel_temporal._runs import StoredRuns, with_roles
 from ciel_temporal._server import (
     REQUEST_TIMEOUT,
     Connection,
@@ -27,16 +28,23 @@ from ciel_temporal._server import (
     wrap_rpc_errors,
 )
 from ciel_temporal._settings import Settings
+from ciel_temporal._stops import has_ended, is_cancelled, without_stop
+from ciel_temporal._turns import Turns
 from ciel_temporal._workflow import RunWorkflow
 
 Prompt = str | Sequence[str | ciel.Media]
+Output = TypeVar("Output", default=Any, covariant=True)
+T = TypeVar("T")
 
 _log = logging.getLogger("ciel.temporal")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
 _LOOK_SECONDS = 5  # A look at the run may end this long after a `timeout`, which can be zero.
 _FAIRNESS_KEY_BYTES = 64
-_NO_KNOWN_CAUSE = "If it does not move, see that a worker serves each of its queues."
+_NO_KNOWN_CAUSE = (
+    "It may be waiting for a rate limit, or for an earlier run of its conversation. "
+    "If it does not move, see that a worker serves each of its queues."
+)
 
 
 class RunOptions(TypedDict, total=False):
@@ -48,9 +56,17 @@ class RunOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     history: Iterable[ChatMessage | Mapping[str, Any]] | None
     max_turns: int
+    remember: bool | None
+    hide_errors: bool
 
 
-class Client:
+class ResultOptions(TypedDict, total=False):
+    tenant_id: str | None
+    timeout: float | None
+    past_approvals: bool
+
+
+class Client(Generic[Output]):
     """Hands an agent's runs to workers. It serves all tenants, threads and event loops at once.
 
     To any tenant but its own, a run does not exist: every method raises `ciel.UnknownRun`.
@@ -62,32 +78,63 @@ class Client:
 
     __module__ = "ciel_temporal"
 
-    def __init__(self, agent: ciel.Agent, *, connection: Connection | None = None) -> None:
+    def __init__(self, agent: ciel.Agent[Output], *, connection: Connection | None = None) -> None:
         self._agent = agent
         self._settings = Settings.of(agent)
         self._runs = StoredRuns(agent)
+        self._turns = Turns(agent)
         self._server = Server(self._settings, connection)
 
-    def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> ciel.AgentResponse:
+    @overload
+    def run(
+        self, prompt: Prompt, *, output: None = None, **options: Unpack[RunOptions]
+    ) -> ciel.AgentResponse[Output]: ...
+    @overload
+    def run(
+        self, prompt: Prompt, *, output: TypeForm[T], **options: Unpack[RunOptions]
+    ) -> ciel.AgentResponse[T]: ...
+    def run(
+        self, prompt: Prompt, *, output: Any = None, **options: Unpack[RunOptions]
+    ) -> ciel.AgentResponse[Any]:
         """Like `Agent.run`, but on the workers: `start`, then `result`."""
-        return run_sync(self.arun(prompt, **options))
+        return run_sync(self._run(prompt, output, options))
 
-    async def arun(self, prompt: Prompt, **options: Unpack[RunOptions]) -> ciel.AgentResponse:
+    @overload
+    async def arun(
+        self, prompt: Prompt, *, output: None = None, **options: Unpack[RunOptions]
+    ) -> ciel.AgentResponse[Output]: ...
+    @overload
+    async def arun(
+        self, prompt: Prompt, *, output: TypeForm[T], **options: Unpack[RunOptions]
+    ) -> ciel.AgentResponse[T]: ...
+    async def arun(
+        self, prompt: Prompt, *, output: Any = None, **options: Unpack[RunOptions]
+    ) -> ciel.AgentResponse[Any]:
         """The async version of `run`."""
-        # The state is not read again first, so an outage cannot cost the caller the run's id.
-        return await self._wait_for(await self._start(prompt, options), past_approvals=False)
+        return await self._run(prompt, output, options)
 
-    def start(self, prompt: Prompt, **options: Unpack[RunOptions]) -> str:
+    def start(self, prompt: Prompt, *, output: object = None, **options: Unpack[RunOptions]) -> str:
         """Start a run, with the options of `Agent.run`, and return its id at once.
 
         `deps` is refused, since an object cannot reach the workers. Use a `ciel.Resource`.
+        The runs of a remembered conversation are answered in the order in which they start.
         """
-        return run_sync(self.astart(prompt, **options))
+        return run_sync(self.astart(prompt, output=output, **options))
 
-    async def astart(self, prompt: Prompt, **options: Unpack[RunOptions]) -> str:
+    async def astart(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[RunOptions]
+    ) -> str:
         """The async version of `start`."""
-        return (await self._start(prompt, options)).info.run_id
+        return (await self._start(prompt, output, options)).info.run_id
 
+    @overload
+    def result(
+        self, run_id: str, *, output: None = None, **options: Unpack[ResultOptions]
+    ) -> ciel.AgentResponse[Output]: ...
+    @overload
+    def result(
+        self, run_id: str, *, output: TypeForm[T], **options: Unpack[ResultOptions]
+    ) -> ciel.AgentResponse[T]: ...
     def result(
         self,
         run_id: str,
@@ -95,18 +142,24 @@ class Client:
         tenant_id: str | None = None,
         timeout: float | None = None,
         past_approvals: bool = False,
-    ) -> ciel.AgentResponse:
-        """Wait until the run ends or, unless `past_approvals`, until it needs a person.
+        output: Any = None,
+    ) -> ciel.AgentResponse[Any]:
+        """Wait until the run ends or, unless `past_approvals`, until it has a pending call.
 
-        Raises `RunFailed` or `RunCancelled` if it did not finish. After `timeout` seconds it
-        raises `TimeoutError`, and the run goes on.
+        Raises `RunFailed`, `RunCancelled` or `ciel.LimitExceeded` if it did not finish. After
+        `timeout` seconds it raises `TimeoutError`, and the run goes on. `output` is the type to
+        read the answer as, by default the one that the run was given.
         """
-        return run_sync(
-            self.aresult(
-                run_id, tenant_id=tenant_id, timeout=timeout, past_approvals=past_approvals
-            )
-        )
+        return run_sync(self._result(run_id, tenant_id, timeout, past_approvals, output))
 
+    @overload
+    async def aresult(
+        self, run_id: str, *, output: None = None, **options: Unpack[ResultOptions]
+    ) -> ciel.AgentResponse[Output]: ...
+    @overload
+    async def aresult(
+        self, run_id: str, *, output: TypeForm[T], **options: Unpack[ResultOptions]
+    ) -> ciel.AgentResponse[T]: ...
     async def aresult(
         self,
         run_id: str,
@@ -114,36 +167,24 @@ class Client:
         tenant_id: str | None = None,
         timeout: float | None = None,
         past_approvals: bool = False,
-    ) -> ciel.AgentResponse:
+        output: Any = None,
+    ) -> ciel.AgentResponse[Any]:
         """The async version of `result`."""
-        seconds = math.inf if timeout is None else timeout
-        deadline = asyncio.get_running_loop().time() + seconds
-        cut = asyncio.timeout(None if seconds == math.inf else max(seconds, 0) + _LOOK_SECONDS)
-        try:
-            async with cut:
-                state = await self._runs.load(run_id, tenant_id)
-                return await self._wait_for(state, past_approvals, seconds, deadline)
-        except TimeoutError:
-            if not cut.expired():
-                raise
-        raise TimeoutError(
-            f"The run {run_id} could not be looked up in time, and is not affected. "
-            "The ledger or Temporal does not answer."
-        )
+        return await self._result(run_id, tenant_id, timeout, past_approvals, output)
 
     def cancel(self, run_id: str, *, tenant_id: str | None = None) -> None:
-        """Ask a run to stop, and deny its open approvals. `result` tells how it ended."""
+        """Ask a run to stop, and deny what only it waits for. `result` tells how it ended."""
         run_sync(self.acancel(run_id, tenant_id=tenant_id))
 
     async def acancel(self, run_id: str, *, tenant_id: str | None = None) -> None:
         """The async version of `cancel`."""
-        if has_ended(await self._runs.load(run_id, tenant_id)):
+        if has_ended(state := await self._load_outermost(run_id, tenant_id)):
             return
         handle = _handle(await self._server.connect(), run_id)
         with wrap_rpc_errors(f"cancel the run {run_id}"), ignore_not_found():
             await handle.cancel(rpc_timeout=REQUEST_TIMEOUT)
         # The workflow does this too, but only once a worker gets to it.
-        await self._runs.withdraw_approvals(run_id, tenant_id)
+        await self._runs.cancel(state)
 
     def resume(
         self,
@@ -152,13 +193,14 @@ class Client:
         tenant_id: str | None = None,
         roles: Iterable[str] | None = None,
         deps: None = None,
+        output: object = None,
     ) -> None:
-        """Hand a stored run to the workers: one that failed, was cancelled or began in process.
+        """Hand a stored run to the workers: one that has stopped, or that began in process.
 
-        `roles` replaces the run's roles from its next step on, also if the run is under way or
+        `roles` and `output` replace the run's own from its next step on, also if it is under way or
         waiting. A run that has ended is left as it is.
         """
-        run_sync(self.aresume(run_id, tenant_id=tenant_id, roles=roles, deps=deps))
+        run_sync(self.aresume(run_id, tenant_id=tenant_id, roles=roles, deps=deps, output=output))
 
     async def aresume(
         self,
@@ -167,35 +209,88 @@ class Client:
         tenant_id: str | None = None,
         roles: Iterable[str] | None = None,
         deps: None = None,
+        output: object = None,
     ) -> None:
         """The async version of `resume`."""
         _refuse_deps(deps)
         new_roles = None if roles is None else ciel.Caller(None, roles=roles).roles
-        state = await self._runs.load(run_id, tenant_id)
+        state = await self._load_outermost(run_id, tenant_id)
         if new_roles is not None:  # This comes first, so that it holds if Temporal is out of reach.
             state = await self._runs.change(state, lambda now: with_roles(now, new_roles))
+        if output is not None:
+            state = await self._runs.change(state, lambda now: self._with_output(now, output))
         if not has_ended(state):
             connection = await self._server.connect()
-            state = await self._runs.change(state, lambda now: with_failure(now, None))
+            state = await self._runs.change(state, without_stop)
             await self._start_workflow(connection, state, signal=WAKE)
 
-    async def _start(self, prompt: Prompt, options: RunOptions) -> RunState:
+    def _with_output(self, state: RunState, output: object) -> RunState | None:
+        changed = self._agent.steps.with_output(state, output)
+        return None if changed.info == state.info or has_ended(state) else changed
+
+    async def _load_outermost(self, run_id: str, tenant_id: str | None) -> RunState:
+        """By itself, a sub-agent's run would escape the guards of its parent."""
+        state = await self._runs.load(run_id, tenant_id)
+        if parent := state.info.parent_run_id:
+            raise ciel.CielError(
+                f"The run {run_id!r} is a sub-agent's. Resume or cancel its parent, {parent!r}."
+            )
+        return state
+
+    async def _run(
+        self, prompt: Prompt, output: object, options: RunOptions
+    ) -> ciel.AgentResponse[Any]:
+        # The state is not read again first, so an outage cannot cost the caller the run's id.
+        state = await self._start(prompt, output, options)
+        return await self._wait_for(state, output, past_approvals=False)
+
+    async def _start(self, prompt: Prompt, output: object, options: RunOptions) -> RunState:
         _refuse_deps(options.get("deps"))
-        state = await self._agent.steps.start(prompt, **options)
+        state = await self._agent.steps.start(prompt, output=output, **options)
         connection = await self._server.connect()
         await self._runs.add(state)
-        await self._start_workflow(connection, state)
+        try:
+            await self._turns.take(state)  # Workers get to a conversation's runs in any order.
+            await self._start_workflow(connection, state)
+        except BaseException:
+            await self._turns.end(state)
+            raise
         return state
+
+    async def _result(
+        self,
+        run_id: str,
+        tenant_id: str | None,
+        timeout: float | None,
+        past_approvals: bool,
+        output: object,
+    ) -> ciel.AgentResponse[Any]:
+        seconds = math.inf if timeout is None else timeout
+        deadline = asyncio.get_running_loop().time() + seconds
+        cut = asyncio.timeout(None if seconds == math.inf else max(seconds, 0) + _LOOK_SECONDS)
+        try:
+            async with cut:
+                state = await self._runs.load(run_id, tenant_id)
+                return await self._wait_for(state, output, past_approvals, seconds, deadline)
+        except TimeoutError:
+            if not cut.expired():
+                raise
+        raise TimeoutError(
+            f"The run {run_id} could not be looked up in time, and is not affected. "
+            "The ledger or Temporal does not answer."
+        )
 
     async def _wait_for(
         self,
         state: RunState,
+        output: object,
         past_approvals: bool,
         timeout: float = math.inf,
         deadline: float = math.inf,
-    ) -> ciel.AgentResponse:
+    ) -> ciel.AgentResponse[Any]:
+        steps = self._agent.steps
         if has_ended(state):
-            return state.to_response()
+            return await steps.response(state, output=output)
         run_id, tenant_id = state.info.run_id, state.info.tenant_id
         closing = await watch_workflow(_handle(await self._server.connect(), run_id))
         pause, why = _FIRST_PAUSE, None
@@ -204,10 +299,11 @@ class Client:
                 is_closed = closing.done()
                 try:
                     state = await self._runs.load(run_id, tenant_id)
-                    if is_closed:
-                        return response_or_raise(state, closing.result())
-                    if not past_approvals and await self._runs.first_expiry(state):
-                        return state.to_response()
+                    if is_closed and not has_ended(state):
+                        raise error_of(state, closing.result())
+                    may_pause = not (past_approvals or is_cancelled(state))
+                    if is_closed or (may_pause and await self._runs.first_expiry(state)):
+                        return await steps.response(state, output=output)
                     # Between two tries of a call, its state does not show what holds it up.
                     latest = why_held_up(state) or (why if state.answers else None)
                 except LedgerError as error:  # The run outwaits this, so its caller does too.

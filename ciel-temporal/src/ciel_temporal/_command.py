@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import pkgutil
-import sys
 
 import click
 
@@ -36,23 +33,7 @@ def worker(setup: ciel_cli.Setup, queues: tuple[str, ...], target: str | None) -
             "An --agent brings its own config, tools and model. Leave out the options for those."
         )
     logging.getLogger("ciel.temporal").setLevel(logging.INFO)
-    Worker(_import_agent(target) if target else setup.agent(), queues=queues).run()
-
-
-def _import_agent(target: str) -> ciel.Agent:
-    sys.path.insert(0, os.getcwd())
-    try:
-        agent = pkgutil.resolve_name(target.replace(".py:", ":"))
-    except ciel.CielError:
-        raise
-    except Exception as error:
-        problem = f"{target!r} cannot be imported ({type(error).__name__}: {error})"
-    else:
-        if isinstance(agent, ciel.Agent):
-            click.get_current_context().call_on_close(agent.close)
-            return agent
-        problem = f"{target!r} is a {type(agent).__name__}, not a ciel.Agent"
-    raise ciel.ConfigError(f"{problem}. For `agent` in app.py, write --agent app:agent.")
+    Worker(ciel_cli.import_agent(target) if target else setup.agent(), queues=queues).run()
 
 
 @ciel.hookimpl

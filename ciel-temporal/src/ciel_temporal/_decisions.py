@@ -1,4 +1,4 @@
-"""Watching the ledger for decided approvals, so that a decision by any process wakes its run."""
+"""Watching the ledger for decisions and results, so that one by any process wakes its runs."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import logging
 import time
 from datetime import UTC, datetime, timedelta
 
-from ciel_ledger import Ledger, LedgerError
+from ciel_ledger import LedgerError
 from ciel_temporal._messages import APPROVAL_POLL_SECONDS
+from ciel_temporal._runs import StoredRuns
 from ciel_temporal._signals import Signals
 
 _log = logging.getLogger("ciel.temporal")
@@ -21,8 +22,8 @@ _OVERLAP = timedelta(seconds=30)  # A decision can become visible after a later 
 class DecisionWatcher:
     """Reads the decisions of all runs with one query, which costs Temporal nothing."""
 
-    def __init__(self, ledger: Ledger, signals: Signals) -> None:
-        self._ledger = ledger
+    def __init__(self, runs: StoredRuns, signals: Signals) -> None:
+        self._runs = runs
         self._signals = signals
         # A run whose approval was decided before this time has been woken by its timer.
         self._newest = datetime.now(UTC) - timedelta(seconds=APPROVAL_POLL_SECONDS)
@@ -48,13 +49,13 @@ class DecisionWatcher:
         """Wake the runs of the decisions that are new, and return whether there were any."""
         has_news, limit = False, _PAGE
         while True:
-            page = await self._ledger.adecided(since=since, limit=limit)
+            page = await self._runs.ledger.adecided(since=since, limit=limit)
             for approval in page:
                 key, at = (approval.tenant_id, approval.id), approval.decided_at or since
                 if key not in self._seen:
+                    for run_id in await self._runs.waiting_for(approval):
+                        self._signals.wake(approval.tenant_id, run_id, approval.id)
                     has_news, self._seen[key], self._newest = True, at, max(self._newest, at)
-                    if approval.run_id:
-                        self._signals.wake(approval.tenant_id, approval.run_id, approval.id)
             if len(page) < limit:
                 break
             if at == since:  # The whole page was decided at one instant.

@@ -60,17 +60,19 @@ class Step:
 
     - `ask`: Ask the model.
     - `call`: Start the `batches`.
-    - `wait`: A person must decide. Check again after `seconds` at the latest.
+    - `wait`: A decision or a result must come. Check again after `seconds` at the latest.
     - `retry`: Some calls cannot be made at the moment. Try them again after a pause.
     - `end`: The run has ended.
 
-    Two more say that the activity could not do its work. They have no version and no turn:
+    Three more say that the activity could not do its work. They have no version and no turn:
 
-    - `full`: The tenant has its share of the worker. The worker signals when there is room.
+    - `full`: The tenant has its share of the worker, or another run of the conversation has the
+      turn. The worker signals when that has changed.
+    - `limited`: A limit of `[limits]` refuses the model request for `seconds`.
     - `outage`: The ledger failed.
     """
 
-    kind: Literal["ask", "call", "wait", "retry", "end", "full", "outage"]
+    kind: Literal["ask", "call", "wait", "retry", "end", "full", "limited", "outage"]
     version: int = 0
     turn: int = 0
     batches: list[Batch] = field(default_factory=list)

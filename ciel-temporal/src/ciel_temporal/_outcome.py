@@ -1,4 +1,4 @@
-"""Waiting for a workflow to close, and turning its outcome into a response or an error."""
+"""Waiting for a workflow to close, and turning its failure into an error."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, Wor
 import ciel
 from ciel.runtime import RunState
 from ciel_temporal._errors import RunCancelled, RunFailed
-from ciel_temporal._runs import failure_of, has_ended, held_up
+from ciel_temporal._runs import held_up
 from ciel_temporal._server import REQUEST_TIMEOUT, ignore_not_found, wrap_rpc_errors
+from ciel_temporal._stops import failure_of, is_cancelled, limit_of
 from ciel_temporal._workflow import GAVE_UP, LONGEST_DELAY
 
 # The error at the root of a workflow's failure. None if it completed, or if there is no workflow.
@@ -41,13 +42,14 @@ async def _cause(handle: WorkflowHandle[Any, Any]) -> Cause:
     return None
 
 
-def response_or_raise(state: RunState, cause: Cause) -> ciel.AgentResponse:
-    """Return the response of a run whose workflow is closed, or raise if the run has not ended."""
-    if has_ended(state):
-        return state.to_response()
+def error_of(state: RunState, cause: Cause) -> ciel.CielError:
+    """Return the error of a run that has not ended, though its workflow is closed."""
     error: ciel.CielError
-    if isinstance(cause, exceptions.CancelledError | exceptions.TerminatedError):
+    was_stopped = isinstance(cause, exceptions.CancelledError | exceptions.TerminatedError)
+    if was_stopped or is_cancelled(state):
         error = RunCancelled(f"The run {state.info.run_id} was cancelled.")
+    elif limit := limit_of(state):
+        error = limit
     else:
         why = (failure_of(state) or _explain(cause)).rstrip(".")
         error = RunFailed(
@@ -55,7 +57,7 @@ def response_or_raise(state: RunState, cause: Cause) -> ciel.AgentResponse:
             "Once that is fixed, Client.resume() goes on from where it stopped."
         )
     error.run = attrs.evolve(state.to_response(), status="interrupted", pending=[])
-    raise error
+    return error
 
 
 def why_held_up(state: RunState) -> str | None:

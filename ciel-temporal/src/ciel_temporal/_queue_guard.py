@@ -12,9 +12,8 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 
 import ciel
-from ciel.runtime import Tool
 
-IsServed = Callable[[Tool | None], bool]
+IsServed = Callable[[ciel.Call], bool]
 
 _log = logging.getLogger("ciel.temporal")
 
@@ -53,7 +52,7 @@ class QueueGuard:
         self, call: ciel.Call, proceed: Callable[[ciel.Call], Awaitable[ciel.ToolResult]]
     ) -> ciel.ToolResult:
         checks = list(self._checks_by_run.get(call.run_id, ()))
-        if not checks or any(is_served(call.tool) for is_served in checks):
+        if not checks or any(is_served(call) for is_served in checks):
             return await proceed(call)
         if call.parent is None:  # Its toolset has just come back, and the activity will reroute it.
             return ciel.ToolResult(error="The call is being rerouted.", error_kind="in_progress")

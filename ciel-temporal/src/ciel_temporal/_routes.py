@@ -31,11 +31,12 @@ class Routes:
             self._by_tool.update(dict.fromkeys(tools, queue))
 
     def queue_of(self, tool: Tool | None) -> str:
-        main = self._settings.task_queue
-        if tool is None:
-            return main
+        return (tool and self.named_queue_of(tool)) or self._settings.task_queue
+
+    def named_queue_of(self, tool: Tool) -> str | None:
+        """Return the queue that the config gives a tool, if it gives one."""
         own = tool.toolset and self._settings.queues.get(tool.toolset.name)
-        return own or self._by_tool.get(tool.name, main)
+        return own or self._by_tool.get(tool.name)
 
 
 def _tool_names_by_toolset(toolbox: ciel.Toolbox) -> dict[str, set[str]]:

@@ -13,17 +13,16 @@ import attrs
 
 import ciel
 from ciel.runtime import RunConflict, RunState, resumed
-from ciel_ledger import ApprovalClosed, Ledger, LedgerError
+from ciel_ledger import Approval, ApprovalClosed, Ledger, LedgerError
+from ciel_temporal._stops import has_ended, is_cancelled, with_cancellation
 
 Change = Callable[[RunState], RunState | None]
 
-# Why a run failed is kept with the run, since an error's text may quote a prompt.
-_FAILURE = "ciel.failure"
 _KEEP_SECONDS = 30
 
 
 class StoredRuns:
-    """An agent's runs and their open approvals."""
+    """An agent's runs and what they wait for in the ledger's inbox."""
 
     def __init__(self, agent: ciel.Agent) -> None:
         ledger = agent.toolbox.plugins.ask_one("ciel_run_store")
@@ -70,8 +69,8 @@ class StoredRuns:
                 await asyncio.sleep(1)
 
     async def first_expiry(self, state: RunState) -> datetime | None:
-        """If the run waits for approvals and none has been decided, say when the first expires."""
-        awaited = state.to_response().pending if state.status == "waiting" else []
+        """If all that the run waits for is still in the inbox, say when the first expires."""
+        awaited = state.pending if state.status == "waiting" else []
         if not awaited:
             return None
         info = state.info
@@ -81,16 +80,43 @@ class StoredRuns:
             return min(expiries[call.id] for call in awaited)
         return None
 
-    async def withdraw_approvals(self, run_id: str, tenant_id: str | None) -> None:
-        for approval in await self.ledger.apending(tenant_id=tenant_id, run_id=run_id):
-            with contextlib.suppress(ApprovalClosed):
-                await self.ledger.adeny(
-                    approval.id, tenant_id=tenant_id, by="ciel", reason="the run was cancelled"
-                )
+    async def waiting_for(self, entry: Approval) -> set[str]:
+        """Return the ids of the runs that may wait for an entry: its own, and any that joined."""
+        own = {entry.run_id} if entry.run_id else set()
+        if entry.session_id is None:
+            return own
+        runs = await self.ledger.aruns(tenant_id=entry.tenant_id, waiting_for=entry.id, limit=None)
+        return own | {run.run_id for run in runs}
 
+    async def left_waiting_by(self, state: RunState) -> set[str]:
+        """Return the runs that have joined an approval which this run has since withdrawn."""
+        info, left = state.info, set[str]()
+        if info.session_id is not None:
+            for entry in await self.ledger.aapprovals(tenant_id=info.tenant_id, run_id=info.run_id):
+                if entry.status == "withdrawn":
+                    left |= await self.waiting_for(entry)
+        return left - {info.run_id}
 
-def has_ended(state: RunState) -> bool:
-    return state.status not in (None, "waiting")
+    async def cancel(self, state: RunState) -> None:
+        """Mark a run as cancelled, and deny what it waits for unless another run does so too."""
+        tenant_id, run_id = state.info.tenant_id, state.info.run_id
+        # The mark comes first, so that of two runs cancelled at once, one sees the other's.
+        await self.change(state, with_cancellation)
+        for entry in await self.ledger.apending(tenant_id=tenant_id, run_id=run_id):
+            if not await self._is_awaited(entry, other_than=run_id):
+                with contextlib.suppress(ApprovalClosed):
+                    await self.ledger.adeny(
+                        entry.id, tenant_id=tenant_id, by="ciel", reason="the run was cancelled"
+                    )
+
+    async def _is_awaited(self, entry: Approval, *, other_than: str) -> bool:
+        if entry.run_id is None:  # It belongs to a call outside any run, which this run joined.
+            return True
+        for run_id in await self.waiting_for(entry) - {other_than}:
+            other = await self.ledger.load(run_id, tenant_id=entry.tenant_id)
+            if other and other.answers and not is_cancelled(other):
+                return True
+        return False
 
 
 def held_up(state: RunState) -> list[ciel.ToolResult]:
@@ -107,14 +133,14 @@ def _is_held_up(result: ciel.ToolResult) -> bool:
 def reopen(state: RunState) -> RunState | None:
     """Return a waiting run with its waiting calls open again, or None for any other run.
 
-    The core lets a call in `reopened` outwait any outage, to protect its approval. So only a call
-    that has asked for approval is listed there, and the others wait for `outage_seconds`.
+    The core lets a call in `reopened` outwait any outage, to protect its approval or its deferred
+    result. So only such a call is listed there, and the others wait for `outage_seconds`.
     """
     if state.status != "waiting":
         return None
     reopened = set(state.reopened)
     for place, answer in enumerate(state.answers):
-        if answer and answer.error_kind == "approval_pending":
+        if answer and answer.error_kind in ("approval_pending", "result_pending"):
             reopened.add(place)
     return attrs.evolve(resumed(state), reopened=tuple(sorted(reopened)))
 
@@ -128,17 +154,3 @@ def with_roles(state: RunState, roles: frozenset[str]) -> RunState | None:
         return None
     changed = attrs.evolve(state, info=attrs.evolve(state.info, roles=roles))
     return reopen(changed) or changed
-
-
-def failure_of(state: RunState) -> str | None:
-    return state.info.metadata.get(_FAILURE)
-
-
-def with_failure(state: RunState, failure: str | None) -> RunState | None:
-    """Return the state with this failure, or None if that changes nothing."""
-    if failure == failure_of(state):
-        return None
-    metadata = {key: value for key, value in state.info.metadata.items() if key != _FAILURE}
-    if failure:
-        metadata[_FAILURE] = failure
-    return attrs.evolve(state, info=attrs.evolve(state.info, metadata=metadata))

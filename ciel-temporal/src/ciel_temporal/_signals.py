@@ -6,13 +6,16 @@ import asyncio
 import logging
 import time
 import uuid
+from collections.abc import Callable
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
 from temporalio.service import RPCError, RPCStatusCode
 
 from ciel_temporal._messages import APPROVAL_POLL_SECONDS, WAKE, workflow_id
-from ciel_temporal._server import REQUEST_TIMEOUT, Connection
+from ciel_temporal._server import REQUEST_TIMEOUT, Server
+
+Wake = Callable[[str | None, str], None]
 
 _log = logging.getLogger("ciel.temporal")
 
@@ -31,8 +34,8 @@ _TEMPORARY = (
 class Signals:
     """Each tenant has its own queue and sender. If a signal is lost, the run's timer wakes it."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, server: Server) -> None:
+        self._server = server
         self._queues: dict[str | None, dict[str, uuid.UUID]] = {}
         self._senders: set[asyncio.Task[None]] = set()
 
@@ -65,17 +68,15 @@ class Signals:
             del self._queues[tenant_id]
 
     async def _send(self, run_id: str, request_id: uuid.UUID) -> None:
+        connection = await self._server.connect()
         # A workflow's handle cannot set the id by which the server recognises a duplicate.
         request = SignalWorkflowExecutionRequest(
-            namespace=self._connection.namespace,
+            namespace=connection.namespace,
             workflow_execution=WorkflowExecution(workflow_id=workflow_id(run_id)),
             signal_name=WAKE,
             request_id=str(request_id),
         )
-        service, deadline = (
-            self._connection.workflow_service,
-            time.monotonic() + APPROVAL_POLL_SECONDS,
-        )
+        service, deadline = connection.workflow_service, time.monotonic() + APPROVAL_POLL_SECONDS
         while True:
             try:
                 await service.signal_workflow_execution(request, timeout=REQUEST_TIMEOUT)

@@ -49,8 +49,8 @@ class Worker:
         self._server = Server(settings, connection)
         named = [queues] if isinstance(queues, str) else list(dict.fromkeys(queues))
         self._queues = named or [settings.task_queue]
-        self._activities = Activities(agent, settings, self._queues)
-        self._ledger = StoredRuns(agent).ledger
+        self._runs, self._signals = StoredRuns(agent), Signals(self._server)
+        self._activities = Activities(agent, settings, self._queues, self._signals.wake)
         known = {settings.task_queue, *settings.queues.values()}
         for queue in self._queues:
             if queue not in known:
@@ -85,8 +85,7 @@ class Worker:
             )
         workers = [self._for_queue(connection, queue) for queue in self._queues]
         serving = [asyncio.create_task(worker.run()) for worker in workers]
-        signals = Signals(connection)
-        waking = self._start_waking(signals)
+        waking = self._start_waking()
         _log.info("Serving %s.", ", ".join(self._queues))
         try:
             await asyncio.wait([*serving, *waking], return_when=asyncio.FIRST_COMPLETED)
@@ -99,13 +98,15 @@ class Worker:
                 await asyncio.wait(waking)
                 await stopping
             finally:
-                await signals.aclose()
+                self._activities.turn_watcher.hand_over()
+                await self._signals.aclose()
             await asyncio.gather(*serving, *(task for task in waking if not task.cancelled()))
 
-    def _start_waking(self, signals: Signals) -> list[asyncio.Task[None]]:
+    def _start_waking(self) -> list[asyncio.Task[None]]:
+        signals = self._signals
         loops = [each.keep_waking(signals.wake) for each in self._activities.admissions.values()]
         if self._settings.task_queue in self._queues:
-            loops.append(DecisionWatcher(self._ledger, signals).keep_watching())
+            loops.append(DecisionWatcher(self._runs, signals).keep_watching())
         return [asyncio.create_task(loop) for loop in loops]
 
     def _for_queue(self, connection: Connection, queue: str) -> temporalio.worker.Worker:

@@ -54,6 +54,7 @@ class RunWorkflow:
         self._job = job
         self._is_woken = False
         self._room_seconds = _FIRST_ROOM_SECONDS
+        self._limited_seconds = 0.0
 
     @workflow.signal(name=WAKE)
     def wake(self) -> None:
@@ -140,11 +141,16 @@ class RunWorkflow:
             self._room_seconds = min(self._room_seconds * 2, _LONGEST_ROOM_SECONDS)
             return
         self._room_seconds, delay = _FIRST_ROOM_SECONDS, self._job.delay
+        if step.kind != "limited":
+            self._limited_seconds = 0
         if step.kind == "outage":
             delay = replace(delay, ledger_seconds=await self._back_off(delay.ledger_seconds))
         elif step.kind == "wait":
             await self._wait(step.seconds)
             delay = Delay(step.turn)
+        elif step.kind == "limited":
+            await self._wait_for_limit(step.seconds)
+            delay = replace(delay, ledger_seconds=0)
         else:
             so_far = delay.call_seconds if delay.turn == step.turn else 0
             delay = Delay(
@@ -159,6 +165,13 @@ class RunWorkflow:
         began = workflow.time()
         await self._wait(min(max(so_far / 4, 1), self._job.poll_seconds))
         return so_far + workflow.time() - began
+
+    async def _wait_for_limit(self, seconds: float) -> None:
+        """Runs that share a rate are all told the same time, so they spread out and slow down."""
+        least = min(max(self._limited_seconds / 4, 1), LONGEST_BACKOFF.total_seconds())
+        pause = max(seconds, least) * workflow.random().uniform(1, 1.25)
+        self._limited_seconds += pause
+        await self._wait(pause)
 
     async def _wait(self, seconds: float) -> None:
         if not self._is_woken:
