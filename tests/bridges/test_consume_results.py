@@ -246,8 +246,12 @@ def test_the_kinds_of_a_ciel_server_are_kept_and_a_run_waits_for_its_approval(tm
     def stall() -> None:
         time.sleep(2)
 
+    @ciel.tool
+    def render() -> str:
+        return ciel.Deferred()
+
     theirs, ours = (Ledger(f"sqlite:///{tmp_path}/{name}.db") for name in ("theirs", "ours"))
-    with hosted(mcp_app(ciel.Toolbox(tools=[pay, stall], plugins=[theirs]))) as url:
+    with hosted(mcp_app(ciel.Toolbox(tools=[pay, stall, render], plugins=[theirs]))) as url:
         model = ScriptedProvider(tool_call("pay"), "Done.")
         with ciel.Toolbox(toolsets=[mcp_toolset("bank", url=url)], plugins=[ours]) as toolbox:
             assert toolbox.call("stall").error_kind == "outcome_unknown"
@@ -259,6 +263,11 @@ def test_the_kinds_of_a_ciel_server_are_kept_and_a_run_waits_for_its_approval(tm
             [approval] = theirs.pending()
             theirs.approve(approval.id, by="finance")
             assert agent.resume(waiting.run_id).text == "Done."
+            deferred = toolbox.call("render")
+            assert deferred.error_kind == "outcome_unknown"
+            assert deferred.text.endswith(
+                f"not repeat the call. Its pending id is {theirs.pending()[0].id}."
+            )
     assert paid == [1]
     theirs.close()
     ours.close()

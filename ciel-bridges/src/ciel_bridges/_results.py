@@ -12,8 +12,8 @@ def pending_approvals(result: ciel.ToolResult) -> list[dict[str, str]]:
 def text_of(result: ciel.ToolResult) -> str:
     """Return a result's text with the ids of what it waits for, since no run lists them."""
     text, calls = result.text, _in_inbox(result)
-    if pending_calls(result):  # No result follows by itself here, so this call has failed.
-        text = f"Error: {text.removeprefix('Error: ')}"
+    if result.error_kind == "result_pending":  # Without a key, a repeat starts the work again.
+        text = f"{text} Its result cannot be delivered here. Do not repeat the call."
     if not calls:
         return text
     kind = "approval" if all(call.kind == "approval" for call in calls) else "pending"

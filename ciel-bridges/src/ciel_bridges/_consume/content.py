@@ -9,9 +9,10 @@ from ciel.documents import media_type
 
 _UNREADABLE = "[A part of the result could not be read.]"
 # What a Ciel server says of a call holds here too. A call that runs there has no outcome yet.
+# A deferred one is not waited for, because MCP has no key and a resume would start its work again.
 _KINDS: dict[str, Any] = {
     **{kind: kind for kind in ("invalid_arguments", "denied", "busy", "timeout")},
-    **dict.fromkeys(["outcome_unknown", "in_progress"], "outcome_unknown"),
+    **dict.fromkeys(["outcome_unknown", "in_progress", "result_pending"], "outcome_unknown"),
 }
 
 

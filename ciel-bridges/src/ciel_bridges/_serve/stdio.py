@@ -13,7 +13,7 @@ from mcp import stdio_server, types
 import ciel
 from ciel_bridges._lines import Lines
 from ciel_bridges._serve import streams
-from ciel_bridges._serve.limits import InFlight
+from ciel_bridges._serve.in_flight import InFlight
 from ciel_bridges._serve.server import MAX_MESSAGE_BYTES, server_for
 
 MOST_CALLS = 10_000
