@@ -73,3 +73,14 @@ def test_output_fits_80_columns(terminal, words):
     screen = terminal(*words.split())
     assert screen.finish() == 0
     assert 40 < max(map(len, screen.text.splitlines())) <= 80
+
+
+@pytest.mark.slow
+def test_runs_stay_readable_in_80_columns(terminal, cli, model, write):
+    write("ciel.toml", 'plugins = ["ledger"]')
+    run = cli("run", "Weather in Lima?", *model('"Dry."'), "--user", "ana", "--json").data
+    screen = terminal("runs")
+    assert screen.finish() == 0
+    heading, facts, prompt = screen.text.strip().splitlines()
+    assert (heading[:32], heading[-4:], prompt) == (run["run_id"], "done", "  Weather in Lima?")
+    assert facts.startswith('  user "ana"')

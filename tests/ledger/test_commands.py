@@ -417,6 +417,7 @@ def test_export_and_erase_one_user():
         ("ledger erase --yes --user ana", "--tenant"),
         ("ledger erase --yes --tenant acme --user ''", "user's name"),
         ("runs 1 --tenant acme --user ana", "not both"),
+        ("runs --tenant acme --before nope", "first page"),
         ("runs --tenant acme --transcript", "--session"),
         ("usage --tenant acme --csv --json", "not both"),
         ("ledger prune --older-than 90", "7d"),

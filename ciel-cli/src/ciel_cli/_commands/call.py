@@ -26,7 +26,7 @@ from ciel_cli._output import as_json, note, print_json, print_text
 from ciel_cli._response import WAITING_KINDS, show_pending
 from ciel_cli._setup import Setup, pass_setup
 
-_EXIT_CODES = {
+_EXIT_CODES: dict[str | None, int] = {
     None: _exits.OK,
     "unknown_tool": _exits.MISTAKE,
     "invalid_arguments": _exits.MISTAKE,

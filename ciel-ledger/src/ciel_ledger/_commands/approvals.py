@@ -6,7 +6,6 @@ import contextlib
 import getpass
 import shlex
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -82,7 +81,7 @@ def approve(
         edits = read_edits(
             setup, ledger.approval(id, tenant_id=tenant_id), assignments, force=force
         )
-    with _refusing_bad_values():
+    with shared.refusing_bad_values():
         approval = ledger.approve(id, tenant_id=tenant_id, by=by, arguments=edits)
     _show_decision(setup, approval)
 
@@ -124,7 +123,7 @@ def complete(
     except ValueError as problem:
         raise click.UsageError(f"--output-json is not JSON: {problem}.") from None
     ledger, tenant_id = shared.open_ledger(setup, url), shared.chosen_tenant(setup)
-    with _refusing_bad_values():
+    with shared.refusing_bad_values():
         entry = ledger.complete(
             id, tenant_id=tenant_id, by=_decider(by), output=output, error=error
         )
@@ -176,14 +175,6 @@ def _check_tools(toolbox: ciel.Toolbox, run_id: str, tenant_id: str | None) -> N
                 f"The run waits to call {call.name!r}, which this tenant is not offered. Add it "
                 "with --tools or --toolset, or pass --force to tell the model that it is gone."
             )
-
-
-@contextlib.contextmanager
-def _refusing_bad_values() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
 
 
 def _row(approval: Approval) -> tuple[object, ...]:

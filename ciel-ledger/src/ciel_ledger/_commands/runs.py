@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import sys
 import textwrap
 from collections.abc import Iterable
 from typing import Any, get_args
@@ -10,7 +12,7 @@ import click
 
 import ciel
 import ciel_cli
-from ciel.runtime import ChatMessage, Usage, run_sync
+from ciel.runtime import ChatMessage, run_sync
 from ciel_cli import Setup
 from ciel_ledger._commands import shared
 from ciel_ledger._ledger import Ledger
@@ -19,6 +21,7 @@ from ciel_ledger._values import Run, RunStatus
 _STATUSES = get_args(RunStatus)
 _DEFAULT_LIMIT = 50
 _PROMPT_CHARS = 60
+_TABLE_COLUMNS = 160
 
 
 @click.command()
@@ -63,7 +66,8 @@ def runs(
 
 
 def _list(ledger: Ledger, as_json: bool, limit: int = _DEFAULT_LIMIT, **filters: Any) -> None:
-    found = ledger.runs(limit=limit + 1, **filters)
+    with shared.refusing_bad_values():
+        found = ledger.runs(limit=limit + 1, **filters)
     if as_json:
         ciel_cli.print_json([run.to_dict() for run in found[:limit]])
     elif found:
@@ -76,16 +80,43 @@ def _list(ledger: Ledger, as_json: bool, limit: int = _DEFAULT_LIMIT, **filters:
 
 def _print_table(found: Iterable[Run]) -> None:
     headers = ("RUN", "STARTED", "STATUS", "TENANT", "USER", "SESSION", "TOKENS", "COST", "PROMPT")
-    ciel_cli.print_table(headers, map(_row, found))
+    if not sys.stdout.isatty() or shutil.get_terminal_size().columns >= _TABLE_COLUMNS:
+        ciel_cli.print_table(headers, map(_row, found))
+        return
+    for run in found:  # A narrow terminal would break each cell of that table into pieces.
+        ciel_cli.print_text(f"{_heading(run)}\n  {shared.printable(_short_prompt(run))}\n")
+
+
+def _heading(run: Run) -> str:
+    about = {
+        "tenant": run.tenant_id,
+        "user": run.user,
+        "session": run.session_id,
+        "parent": run.parent_run_id,
+    }
+    facts = [f"{name} {shared.exactly(value)}" for name, value in about.items() if value]
+    facts.append(f"{run.usage.input_tokens:,} tokens in, {run.usage.output_tokens:,} out")
+    if cost := shared.dollars(run.usage.cost):
+        facts.append(cost)
+    return f"{run.run_id}  {shared.local_time(run.started_at)}  {run.status}\n  {', '.join(facts)}"
+
+
+def _short_prompt(run: Run) -> str:
+    is_long = len(run.prompt) > _PROMPT_CHARS
+    return f"{run.prompt[: _PROMPT_CHARS - 1]}…" if is_long else run.prompt
 
 
 def _row(run: Run) -> tuple[object, ...]:
-    prompt = run.prompt or ""
-    if len(prompt) > _PROMPT_CHARS:
-        prompt = f"{prompt[: _PROMPT_CHARS - 1]}…"
     who = run.tenant_id, run.user, run.session_id
     spent = run.usage.total_tokens, shared.dollars(run.usage.cost)
-    return run.run_id, shared.local_time(run.started_at), run.status, *who, *spent, prompt
+    return (
+        run.run_id,
+        shared.local_time(run.started_at),
+        run.status,
+        *who,
+        *spent,
+        _short_prompt(run),
+    )
 
 
 def _show_run(ledger: Ledger, run_id: str, tenant_id: str | None, as_json: bool) -> None:
@@ -97,21 +128,14 @@ def _show_run(ledger: Ledger, run_id: str, tenant_id: str | None, as_json: bool)
     waiting = ledger.pending(tenant_id=tenant_id, run_id=run_id)
     inner = ledger.runs(tenant_id=tenant_id, parent_run_id=run_id)
     if as_json:
-        parts = {"messages": response.messages, "pending": waiting, "sub_agent_runs": inner}
-        listed: dict[str, Any] = parts
-        ciel_cli.print_json(
-            run.to_dict() | {k: [x.to_dict() for x in v] for k, v in listed.items()}
-        )
+        parts = {
+            "messages": [message.to_dict() for message in response.messages],
+            "pending": [approval.to_dict() for approval in waiting],
+            "sub_agent_runs": [each.to_dict() for each in inner],
+        }
+        ciel_cli.print_json(run.to_dict() | parts)
         return
-    about = {
-        "tenant": run.tenant_id,
-        "user": run.user,
-        "session": run.session_id,
-        "parent": run.parent_run_id,
-    }
-    who = "".join(f", {name} {shared.exactly(value)}" for name, value in about.items() if value)
-    ciel_cli.print_text(f"Run {run.run_id}: {run.status}{who}")
-    ciel_cli.print_text(f"Started {shared.local_time(run.started_at)}. {_spent(run.usage)}")
+    ciel_cli.print_text(_heading(run))
     for message in response.messages:
         _print_message(message)
     if waiting:
@@ -121,11 +145,6 @@ def _show_run(ledger: Ledger, run_id: str, tenant_id: str | None, as_json: bool)
     if inner:
         ciel_cli.print_text("\nSub-agents:")
         _print_table(inner)
-
-
-def _spent(usage: Usage) -> str:
-    cost = "" if usage.cost is None else f", {shared.dollars(usage.cost)}"
-    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}."
 
 
 def _show_conversation(
@@ -146,7 +165,7 @@ def _show_conversation(
 
 def _print_message(message: ChatMessage) -> None:
     """Every line of the content is indented, so that no text can pose as another speaker."""
-    speaker = "ciel" if message.extra.get("from_ciel") else message.role
+    speaker: str = "ciel" if message.extra.get("from_ciel") else message.role
     if message.role == "tool":
         speaker = f"tool {shared.exactly(message.name)}{' (error)' if message.is_error else ''}"
     ciel_cli.print_text(f"\n{speaker}:")

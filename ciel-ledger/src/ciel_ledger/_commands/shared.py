@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -50,7 +50,7 @@ def period_options(*, utc: bool = False) -> Callable[[Callable[..., Any]], Calla
     since = click.option(
         "--since", type=read, metavar="WHEN", help="An age (12h, 7d), or an ISO time."
     )
-    until = click.option("--until", type=read, metavar="WHEN", help="Likewise; it is left out.")
+    until = click.option("--until", type=read, metavar="WHEN", help="Likewise, but exclusive.")
     return lambda command: since(until(command))
 
 
@@ -66,6 +66,15 @@ def read_json(text: str) -> Any:
         return json.loads(text, parse_constant=finite, parse_float=finite)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+@contextlib.contextmanager
+def refusing_bad_values() -> Iterator[None]:
+    """Show the ledger's `ValueError` as a mistake in the command line."""
+    try:
+        yield
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
 
 
 def open_ledger(setup: Setup, url: str | None) -> Ledger:
