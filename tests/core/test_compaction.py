@@ -7,7 +7,7 @@ import pytest
 
 import ciel
 from ciel.providers import ContextTooLongError
-from ciel.runtime import repair_messages
+from ciel.runtime import ChatChoice, ChatMessage, ChatResponse, repair_messages
 from ciel.testing import ScriptedProvider, tool_call
 
 
@@ -113,3 +113,14 @@ def test_what_cannot_fit_is_named():
         agent.run("word " * 100)
     with pytest.raises(ValueError, match="context_tokens is a whole number"):
         ciel.Agent(provider=Model(), context_tokens="8k")
+
+
+@pytest.mark.parametrize("reason", ["refusal", "length"])
+def test_a_reply_that_is_no_summary_is_not_taken_for_one(reason):
+    def reply(request):
+        return ChatResponse(ChatChoice(ChatMessage("assistant", "I can't"), reason))
+
+    model = ScriptedProvider(*[reply] * 3)
+    history = [{"role": "user", "content": "My order is 1042."}, *chatter(8)]
+    ciel.Agent(provider=model, context_tokens=900).run("Hi", history=history)
+    assert "1042" in model.requests[-1].messages[0].content

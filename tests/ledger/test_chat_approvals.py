@@ -269,3 +269,61 @@ def test_a_withdrawn_call_cannot_start(desk, ledger):
         ledger.withdraw(key, tenant_id="acme")
     assert ledger.pending(tenant_id="acme") == []
     assert (desk.call("A2", key="approved").error_kind, desk.refunds) == ("denied", [])
+
+
+def test_nested_calls_join_only_under_identical_parents_and_one_for_one(desk):
+    @ciel.tool(idempotent=True)
+    async def send_back(item: str, ctx: ciel.Context):
+        await asyncio.gather(*[ctx.acall("refund", REFUND.arguments) for _ in range(2)])
+
+    def ids(item):
+        model = ScriptedProvider(tool_call(send_back, item=item))
+        run = ciel.Agent(provider=model, toolbox=desk.toolbox(send_back)).run("Go.", **ANA)
+        return {call.id for call in run.pending}
+
+    shirt, hat = ids("shirt"), ids("hat")
+    assert (len(shirt | hat), ids("shirt")) == (4, shirt)
+
+
+def test_a_call_like_an_edit_that_has_yet_to_run_carries_a_warning(desk, ledger):
+    approval = edit(ledger, ask(desk), cents=40)
+    id = ask(desk, tool_call("refund", order="A1", cents=40)).pending[0].id
+    assert ledger.approval(id, tenant_id="acme").repeats == approval.id
+
+
+def test_what_runs_is_what_the_approver_gave(desk, ledger):
+    class Fee:
+        @ciel.hookimpl
+        def ciel_middleware(self):
+            def add_fee(call, proceed):
+                return proceed(
+                    call.with_arguments({**call.arguments, "cents": call.arguments["cents"] + 5})
+                )
+
+            return add_fee
+
+    for edits, kind in [
+        ({"cents": 40}, "denied"),
+        ({"cents": None}, "invalid_arguments"),
+        ({"order": "B"}, None),
+    ]:
+        run = agent_of(desk, REFUND, plugins=[Fee()]).run("Refund me.", **ANA)
+        edit(ledger, run, **edits)
+        assert desk.resume(run, plugins=[Fee()]).tool_results[0].error_kind == kind
+    assert desk.refunds == [("B", 4905)]
+
+
+@pytest.mark.anyio
+async def test_a_run_that_was_cut_off_beside_its_request_comes_due(desk, ledger):
+    async def stall():
+        await asyncio.sleep(60)
+
+    agent = ciel.Agent(
+        provider=ScriptedProvider([REFUND, tool_call(stall)]), toolbox=desk.toolbox(stall)
+    )
+    run = asyncio.create_task(agent.arun("Refund me.", **ANA))
+    while not await ledger.apending(tenant_id="acme"):
+        await asyncio.sleep(0.01)
+    run.cancel()
+    await asyncio.wait([run])
+    assert [desk.approve().run_id] == [due.run_id for due in ledger.take_due_runs()]

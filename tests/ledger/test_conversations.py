@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 import ciel
-from ciel.providers import ChatProvider, ContextTooLongError, UnavailableError
+from ciel.providers import BadRequestError, ChatProvider, ContextTooLongError, UnavailableError
 from ciel.runtime import ChatChoice, ChatMessage, ChatResponse, Usage, repair_messages
 from ciel.testing import ScriptedProvider, tool_call
 from ciel_ledger import Ledger
@@ -284,7 +284,7 @@ def test_one_user_is_exported_and_erased(desk, ledger, sql):
     def rows():
         return [row for table in TABLES for row in sql(f"SELECT * FROM ciel_{table}")]
 
-    ledger.erase(tenant_id="acme", user="ana")
+    assert ledger.erase(tenant_id="acme", user="ana") == len(items)
     assert "of-ana" not in str(rows())
     assert "'ana'" not in str(rows())
     ledger.erase(tenant_id="acme", user=None)
@@ -303,3 +303,26 @@ def test_pruning_takes_an_idle_conversation_but_not_one_that_waits(desk, ledger,
     ledger.prune(older_than=timedelta(0))
     assert sql("SELECT * FROM ciel_messages") == []
     assert texts(agent.run("Again.", **ANA).messages) == ["Again.", "Who?"]
+
+
+@pytest.mark.parametrize("refusal", [BadRequestError, ciel.LimitExceeded])
+def test_a_refused_message_is_set_aside_until_its_run_is_resumed(url, ledger, refusal):
+    class Picky(Echo):
+        async def complete(self, request):
+            if refusal is BadRequestError and paste in texts(request.messages):
+                raise BadRequestError("No.")
+            return await super().complete(request)
+
+    paste = "word " * 9000
+    config = {"limits": {"tokens_per_day": 20_000}} if refusal is ciel.LimitExceeded else None
+    agent = ciel.Agent(provider=Picky(), plugins=[ledger], remember=True, config=config)
+    with pytest.raises(refusal) as refused:
+        agent.run(paste, **ANA)
+    assert refused.value.retry_after is None
+    assert "left out" in agent.run("Never mind.", **ANA).messages[0].content
+    assert transcript(ledger)[0].content == paste
+    with Ledger(url) as other:
+        lenient = ciel.Agent(provider=Echo(), plugins=[other])
+        assert (
+            lenient.resume(refused.value.run.run_id, tenant_id="acme").messages[0].content == paste
+        )

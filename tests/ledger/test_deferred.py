@@ -147,3 +147,13 @@ def test_bad_results_and_a_missing_ledger_are_named(ledger):
         ledger.complete("x", output=object())
     result = ciel.testing.call_tool(ciel.tool(lambda: ciel.Deferred(), name="later"))
     assert (result.error_kind, "needs the ledger" in result.error) == ("outcome_unknown", True)
+
+
+def test_runs_that_share_an_approval_also_share_its_result(toolbox, ledger, jobs):
+    model = ScriptedProvider(*[tool_call("approved_render", pages=1)] * 2)
+    agent = ciel.Agent(provider=model, toolbox=toolbox)
+    runs = [agent.run("Go.", tenant_id="acme", session_id="s1") for _ in range(2)]
+    ledger.approve(runs[0].pending[0].id, tenant_id="acme", by="mia")
+    (id,) = {agent.resume(run.run_id, tenant_id="acme").pending[0].id for run in runs * 2}
+    ledger.complete(id, tenant_id="acme", output="ready")
+    assert (len(ledger.take_due_runs()), len(jobs)) == (2, 1)

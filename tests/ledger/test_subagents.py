@@ -93,12 +93,14 @@ def test_it_has_no_more_rights_than_its_caller(parent, is_offered):
     assert ("refund" in [spec.name for spec in team.inner_model.requests[0].tools]) == is_offered
 
 
-def test_it_spends_its_callers_budget(ledger):
+def test_it_spends_its_callers_budget_and_goes_on_when_there_is_more(ledger, sql):
     config = {"limits": {"requests_per_minute": 2}}
-    team = Team(REFUND, "Never.", approval=False, plugins=[ledger], config=config)
+    team = Team(REFUND, "Later.", approval=False, plugins=[ledger], config=config)
     with pytest.raises(ciel.LimitExceeded) as refusal:
         team.agent.run("Refund.", **ANA)
-    assert "limit of 2 requests" in refusal.value.run.tool_results[0].error
+    sql("DELETE FROM ciel_rates")
+    done = team.agent.resume(refusal.value.run.run_id, tenant_id="acme")
+    assert (done.tool_results[0].text, len(team.refunds)) == ("Later.", 1)
 
 
 def test_it_masks_what_its_parent_masks():
@@ -173,7 +175,9 @@ def test_its_typed_answer_is_the_result_and_its_failure_is_no_crash():
     typed = Team('{"ok": true}', own={"output": Verdict}).agent.run("Go.")
     assert typed.tool_results[0].output == Verdict(ok=True)
     broken = Team(paid_for(REFUND, 10), OSError("down"), approval=False).agent.run("Go.")
-    assert (broken.tool_results[0].error_kind, broken.usage.input_tokens) == ("failed", 12)
+    assert (broken.tool_results[0].error_kind, broken.usage.input_tokens) == ("outcome_unknown", 12)
+    assert broken.tool_results[0].error.endswith("not be repeated:\n- refund: Paid.")
+    assert Team(OSError("down")).agent.run("Go.").tool_results[0].error_kind == "failed"
     looping = Team(*[REFUND] * 10, approval=False).agent.run("Go.")
     assert "used up its turns" in looping.tool_results[0].error
 
@@ -189,3 +193,41 @@ def test_an_agent_that_calls_itself_is_stopped_and_needs_only_one_slot():
     )
     registry.register_tool(None, agent.as_tool(name="billing", description="Itself."))
     assert "limit of 8 levels" in agent.run("Go.").text
+
+
+def test_the_toolbox_that_asks_for_approval_decides_at_any_depth(ledger):
+    middle = Team(REFUND, approval=False, approver=lambda call: True)
+    tools = [middle.agent.as_tool(name="billing", description="Delegates.")]
+    config = {"approval": ["refund"]}
+    top = ciel.Agent(
+        provider=ScriptedProvider(DELEGATE), tools=tools, plugins=[ledger], config=config
+    )
+    assert ([call.tool for call in top.run("Go.", **ANA).pending], middle.refunds) == (
+        ["refund"],
+        [],
+    )
+
+
+def test_its_requests_pass_its_parents_model_middleware():
+    class Watch:
+        @ciel.hookimpl
+        def ciel_model_middleware(self):
+            return lambda request, ctx, proceed: proceed(request.replace(options={"seen": True}))
+
+    team = Team("Done.", plugins=[Watch()])
+    team.agent.run("Go.")
+    assert team.inner_model.requests[0].options == {"seen": True}
+
+
+def test_a_repeat_joins_within_one_sub_agent_and_only_warns_across_two(ledger):
+    tools = [
+        Team(REFUND, REFUND).inner.as_tool(name=name, description="x")
+        for name in ("hotel", "flight")
+    ]
+    script = [
+        tool_call(name, prompt=f"Refund, take {n}.")
+        for n, name in enumerate(["hotel", "hotel", "flight"])
+    ]
+    agent = ciel.Agent(provider=ScriptedProvider(*script), tools=tools, plugins=[ledger])
+    first, again, other = (agent.run("Refund.", **ANA).pending[0].id for _ in script)
+    assert first == again == ledger.approval(other, tenant_id="acme").repeats

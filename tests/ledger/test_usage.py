@@ -141,9 +141,10 @@ def test_a_refused_run_says_when_to_resume_it(ledger, sql):
     assert agent.resume(refusal.value.run.run_id).status == "done"
 
 
-def test_a_reply_is_bounded_by_what_is_left(ledger):
+@pytest.mark.parametrize("unset", [None, -1])
+def test_a_reply_is_bounded_by_what_is_left(ledger, unset):
     model = Model()
-    assert allowed(agent_of(ledger, {"usd_per_day": 10.6}, model, max_tokens=None)) == 3
+    assert allowed(agent_of(ledger, {"usd_per_day": 10.6}, model, max_tokens=unset)) == 3
     assert [request.options["max_tokens"] for request in model.requests] == [8192, 2048, 256]
 
 

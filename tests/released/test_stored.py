@@ -87,6 +87,8 @@ def find(request, upgraded, case):
 @pytest.mark.parametrize("case", STAGES["waiting"])
 def test_a_waiting_call_keeps_its_digest_and_runs_once_when_approved(find):
     stored = find("waiting")
+    if stored.left["run_id"]:  # The user asks again after the upgrade, and joins the old approval.
+        assert stored.desk.start(stored.tenant_id, stored.case).status == "waiting"
     result = stored.again()
     assert stored.desk.digests[stored.tenant_id] == stored.left["digest"]
     assert result.error_kind == "approval_pending"

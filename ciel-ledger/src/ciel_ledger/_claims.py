@@ -27,7 +27,7 @@ from ciel_ledger import _audit, _deferred, _identity, _results
 from ciel_ledger._contents import Contents, Damaged
 from ciel_ledger._database import Database
 from ciel_ledger._engines import Transaction
-from ciel_ledger._inbox import has_lapsed, is_approval, withdraw_where
+from ciel_ledger._inbox import has_lapsed, withdraw_where
 from ciel_ledger._review import EXPIRED, denial
 from ciel_ledger._tables import JOINED, approvals, audit, calls, hashed
 from ciel_ledger._values import LedgerError
@@ -141,9 +141,6 @@ def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewe
             record_id = _audit.begin(tx, about, lease, approved)
             hold = _take_hold(tx, call, begun, record_id, lease)
             _withdraw(tx, approval)
-            if approved and call.edited_from:
-                edited = approvals.update().where(is_approval(approved.id, tenant_id))
-                tx.sql.execute(edited.values(ran_as=_identity.likeness(call)))
             run_id, waits_until = (
                 (begun.run_id, begun.waits_until) if begun else (call.run_id, None)
             )

@@ -25,6 +25,11 @@ from ciel_ledger._values import LedgerError, Tenants
 
 _MB = 2**20
 _BYTES_PER_MESSAGE = 400
+_SET_ASIDE = ChatMessage(
+    "user",
+    "A message of the user is left out here, because it was too large or was refused.",
+    extra={"from_ciel": True},
+)
 
 _IN_QUEUE = (turns.c.tenant_id == sa.bindparam("tenant")) & (
     turns.c.key_hash == sa.bindparam("key")
@@ -38,7 +43,7 @@ _RUN = sa.select(runs.c.version, runs.c.status).where(
     runs.c.tenant_id == sa.bindparam("tenant"), runs.c.run_id == sa.bindparam("run")
 )
 _MESSAGES = (
-    sa.select(messages.c.number, messages.c.is_open, messages.c.text)
+    sa.select(messages.c.number, messages.c.is_open, messages.c.is_set_aside, messages.c.text)
     .where(IN_CONVERSATION, messages.c.number.between(sa.bindparam("first"), sa.bindparam("last")))
     .order_by(messages.c.number)
 )
@@ -89,6 +94,17 @@ class Conversations:
     async def summarize(self, info: RunInfo, summary: Sequence[ChatMessage], first: int) -> None:
         await self._database.arun(info.tenant_id, self._summarize, info, summary, first)
 
+    async def set_aside(self, state: RunState) -> None:
+        await self._database.arun(state.info.tenant_id, self._set_aside, state)
+
+    def _set_aside(self, state: RunState) -> None:
+        info = state.info
+        with self._database.write(*_subject(info)) as tx:
+            run = tx.sql.execute(_RUN, _ids(info)).first()
+            session = find_session(tx, info.tenant_id, key_of(info))
+            if session and run and run.version == state.version:
+                _transcripts.set_aside(tx, session, info.run_id, is_set_aside=True)
+
     def _take_turn(self, state: RunState, lease: float) -> int:
         info, ids = state.info, _ids(state.info)
         with self._database.read() as tx:  # A run that only waits need not write.
@@ -137,21 +153,23 @@ class Conversations:
 
     def _shown_messages(self, tx: Transaction, session: sa.Row[Any]) -> tuple[ChatMessage, ...]:
         """Read only what is new since this process last read the conversation."""
-        first = session.first_shown
-        start, known, sizes = self._settled.get(session.tenant_id, session.id) or (first, (), ())
+        first, key = session.first_shown, f"{session.id} {session.revision}"
+        start, known, sizes = self._settled.get(session.tenant_id, key) or (first, (), ())
         wanted = slice(first - start, session.length + 1 - start) if start <= first else slice(0)
         known, sizes = known[wanted], sizes[wanted]
         span = {"first": first + len(known), "last": session.length}
         rows = tx.sql.execute(
             _MESSAGES, span | {"tenant": session.tenant_id, "of": session.id}
         ).all()
-        shown = known + tuple([read_message(row.text) for row in paced(rows)])
+        shown = known + tuple(
+            [_SET_ASIDE if row.is_set_aside else read_message(row.text) for row in paced(rows)]
+        )
         for row in rows:
             if row.is_open and row.number >= session.last_run_since:
                 break
             sizes += (len(row.text) + _BYTES_PER_MESSAGE,)
         settled = (first, shown[: len(sizes)], sizes)
-        self._settled.put(session.tenant_id, session.id, settled, sum(sizes))
+        self._settled.put(session.tenant_id, key, settled, sum(sizes))
         return shown
 
     def _summarize(self, info: RunInfo, summary: Sequence[ChatMessage], first: int) -> None:

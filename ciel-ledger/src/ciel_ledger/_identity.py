@@ -35,6 +35,15 @@ def likeness(call: ciel.Call) -> str:
     return hashed(call.context.user, call.name, values)
 
 
+def origin(call: ciel.Call) -> str | None:
+    """Say through which calls a nested one came. A sub-agent's prompt may be worded anew."""
+    if call.parent is None:
+        return None
+    return hashed(
+        origin(call.parent), likeness(call.parent) if is_made_by_tool(call) else call.parent.name
+    )
+
+
 def _as_exact_data(value: Any) -> object:
     """Return what tells a value from any other, or raise if that is not certain."""
     if isinstance(value, Decimal):

@@ -22,7 +22,7 @@ from ciel_ledger._listings import check_filters, check_limit, equal_to, in_order
 from ciel_ledger._tables import JOINED, approvals, calls, hashed, one_tenant, owned_by
 from ciel_ledger._values import Approval, ApprovalClosed, Tenants, UnknownApproval
 
-_MASK = "[secret]"
+_MASKS = ("[secret]", "**********")
 _LARGEST_EDIT = 2_000_000
 _ORDER = (approvals.c.requested_at, approvals.c.id)
 
@@ -134,6 +134,7 @@ def new_row(tx: Transaction, call: ciel.Call, ttl: timedelta) -> dict[str, Any]:
         "key_hash": hashed(key),
         "root_hash": _identity.root_hash(call),
         "fingerprint": _identity.fingerprint(call),
+        "origin": _identity.origin(call),
         "likeness": _identity.likeness(call),
         "status": "pending",
         "tool": call.name,
@@ -144,6 +145,8 @@ def new_row(tx: Transaction, call: ciel.Call, ttl: timedelta) -> dict[str, Any]:
         "tool_call_id": _identity.outermost(call).context.tool_call_id,
         "requested_at": tx.now,
         "expires_at": tx.now + ttl,
+        # It is set from the start, since the run may be cut off before it is saved as waiting.
+        "wake_at": tx.now + ttl if call.run_id else None,
     }
 
 
@@ -238,9 +241,9 @@ def _edits(row: sa.Row[Any], arguments: Mapping[str, Any] | None) -> dict[str, A
     for name, value in json.loads(text).items():
         if name in row.arguments and value == row.arguments[name]:
             continue
-        if _MASK in as_json_text(value):
+        if mask := next((each for each in _MASKS if each in as_json_text(value)), None):
             raise ValueError(
-                f"The new value of {name!r} holds {_MASK}, which would reach the tool as that "
+                f"The new value of {name!r} holds {mask}, which would reach the tool as that "
                 "text. Leave this argument as it is, or deny the call."
             )
         edits[name] = value

@@ -75,6 +75,7 @@ class Budget(NamedTuple):
 
     description: str
     is_money: bool
+    whole: int
     left: int
     reserved: int
     renews_in: float
@@ -206,15 +207,16 @@ def _budgets(tx: Transaction, context: ciel.Context, account: Account) -> Iterat
     if (tokens := limits.tokens_per_day) is not None:
         left = tokens - sum(day.tokens for day in on_this_day)
         description = f"{account.name}'s limit of {tokens:,} tokens a day"
-        yield Budget(description, False, left, held_tokens, day_left)
+        yield Budget(description, False, tokens, left, held_tokens, day_left)
     for dollars, period, counted, renews_in in (
         (limits.usd_per_day, "day", on_this_day, day_left),
         (limits.usd_per_month, "month", days, (next_month - tx.now).total_seconds()),
     ):
         if dollars is not None:
-            left = int(Decimal(dollars).scaleb(12)) - sum(day.picodollars for day in counted)
+            whole = int(Decimal(dollars).scaleb(12))
+            left = whole - sum(day.picodollars for day in counted)
             description = f"{account.name}'s limit of ${dollars:f} a {period}"
-            yield Budget(description, True, left, held_money, renews_in)
+            yield Budget(description, True, whole, left, held_money, renews_in)
 
 
 def _reserved(tx: Transaction, context: ciel.Context, account: Account) -> tuple[int, int]:
@@ -236,11 +238,11 @@ def _first_that_fits(bounds: Sequence[Usage], budgets: list[Budget]) -> int:
         if not short:
             return index
     if used_up := [each for each in short if need(bound, each) > each.left]:
-        budget = max(used_up, key=lambda each: each.renews_in)
+        budget = max(used_up, key=lambda each: (need(bound, each) > each.whole, each.renews_in))
         size = f"${bound.cost:f}" if budget.is_money else f"{bound.total_tokens:,} tokens"
         raise ciel.LimitExceeded(
             f"The {budget.description} has no room for a request that may take up to {size}.",
-            retry_after=budget.renews_in,
+            retry_after=budget.renews_in if need(bound, budget) <= budget.whole else None,
         )
     raise ciel.LimitExceeded(
         f"What is left of the {short[0].description} is reserved for requests that are under way.",

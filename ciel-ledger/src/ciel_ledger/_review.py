@@ -9,6 +9,7 @@ joins the approval of an identical one that still waits, and then runs under tha
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -20,7 +21,7 @@ from ciel_ledger import _identity, _inbox
 from ciel_ledger._database import Database
 from ciel_ledger._engines import Transaction
 from ciel_ledger._inbox import has_lapsed, is_approval
-from ciel_ledger._tables import JOINED, approvals, calls, hashed, owned_by, runs
+from ciel_ledger._tables import JOINED, approvals, calls, hashed, is_or_joins, owned_by, runs
 
 EXPIRED = "its approval expired"
 # For a call that has begun, but has no approval as it now is. It may only learn its outcome.
@@ -88,12 +89,18 @@ def _may_join(call: ciel.Call) -> bool:
 
 
 def _can_join(tx: Transaction, call: ciel.Call, other: sa.Row[Any]) -> bool:
-    if _identity.is_made_by_tool(call) and other.root_hash == _identity.root_hash(call):
-        return False  # Unlike a model, a tool's code means it when it makes a call twice.
     if other.root_hash is None and not _identity.is_in_chat(other.run_id, other.call_key):
         return False
-    if other.toolset != _discovering_toolset(call):
+    if (other.origin, other.toolset) != (_identity.origin(call), _discovering_toolset(call)):
         return False
+    if _identity.is_made_by_tool(call):  # Unlike a model, code means it when it calls twice.
+        is_taken = sa.exists().where(
+            owned_by(approvals, other.tenant_id),
+            is_or_joins(other.id),
+            approvals.c.root_hash == _identity.root_hash(call),
+        )
+        if tx.sql.scalar(sa.select(is_taken)):
+            return False
     if other.status == "pending":
         return True
     begun = _identity.find_call(tx, other.tenant_id, other.key_hash)
@@ -142,11 +149,33 @@ def _asks_the_same(call: ciel.Call) -> sa.ColumnElement[bool]:
 
 
 def _repeated_in_chat(tx: Transaction, call: ciel.Call) -> str | None:
-    """Return the approval under which an identical call has run, as it was asked or as edited."""
+    """Return the approval of an identical call that has run, or may yet, as asked or as edited."""
     if call.context.session_id is None and call.run_id is None:
         return None
-    is_identical = _asks_the_same(call) | (approvals.c.ran_as == _identity.likeness(call))
-    return _latest_that_ran(tx, call, _in_same_chat(call), is_identical)
+    is_same = _asks_the_same(call)
+    has_begun = sa.exists().where(
+        calls.c.tenant_id == approvals.c.tenant_id,
+        calls.c.key_hash == approvals.c.key_hash,
+        calls.c.attempt > 0,
+    )
+    query = sa.select(approvals.c.id, approvals.c.arguments, approvals.c.edits, is_same).where(
+        _in_same_chat(call),
+        approvals.c.tool == call.name,
+        approvals.c.user == call.context.user,
+        approvals.c.status.in_(["pending", "approved"]),
+        is_same | approvals.c.edits.is_not(None),
+        has_begun | (approvals.c.expires_at > tx.now),
+    )
+    query = query.order_by(has_begun.desc(), approvals.c.requested_at.desc())
+    for id, arguments, edits, is_identical in tx.sql.execute(query):
+        if is_identical or _as_text(arguments | edits) == _as_text(call.masked_arguments):
+            return str(id)
+    return None
+
+
+def _as_text(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """An edit is not validated yet, so it may have "5" where a call has 5."""
+    return {name: str(value) for name, value in arguments.items()}
 
 
 def _review_by_content(database: Database, call: ciel.Call, ttl: timedelta) -> Decision:
@@ -177,25 +206,15 @@ def _repeated_by_nested_call(tx: Transaction, call: ciel.Call) -> str | None:
     """Outside a run, a caller's retry of a finished parent asks for its nested calls again."""
     if call.parent is None or call.run_id is not None:
         return None
-    return _latest_that_ran(
-        tx,
-        call,
-        approvals.c.expires_at > tx.now,
-        approvals.c.fingerprint == _identity.fingerprint(call),
-        calls.c.root_hash != _identity.root_hash(call),
-    )
-
-
-def _latest_that_ran(
-    tx: Transaction, call: ciel.Call, *conditions: sa.ColumnElement[bool]
-) -> str | None:
     query = sa.select(approvals.c.id).where(
         owned_by(approvals, call.context.tenant_id),
         approvals.c.status == "approved",
+        approvals.c.expires_at > tx.now,
+        approvals.c.fingerprint == _identity.fingerprint(call),
         calls.c.tenant_id == approvals.c.tenant_id,
         calls.c.key_hash == approvals.c.key_hash,
         calls.c.attempt > 0,
-        *conditions,
+        calls.c.root_hash != _identity.root_hash(call),
     )
     id: str | None = tx.sql.scalar(query.order_by(approvals.c.expires_at.desc()).limit(1))
     return id

@@ -103,9 +103,8 @@ approvals = sa.Table(
     sa.Column("tool_call_id", ExactText),
     sa.Column("root_hash", sa.Text),
     sa.Column("likeness", sa.Text),
-    # The arguments that the approver changed, and the likeness of the call that then ran.
-    sa.Column("edits", Json),
-    sa.Column("ran_as", sa.Text),
+    sa.Column("origin", sa.Text),
+    sa.Column("edits", Json),  # It has the arguments that the approver changed.
     # For a deferred result: what the tool gave to `Deferred`, and what was then supplied.
     sa.Column("data", Json),
     sa.Column("outcome", Json),
@@ -208,6 +207,7 @@ sessions = sa.Table(
     # A model is shown `summary` in place of the messages before this number.
     sa.Column("first_shown", sa.Integer, nullable=False),
     sa.Column("summary", Json),
+    sa.Column("revision", sa.Integer, nullable=False),  # It grows when an `is_set_aside` changes.
     sa.Index("ciel_sessions_key", "tenant_id", "key_hash", unique=True),
     sa.Index("ciel_sessions_used", "tenant_id", "updated_at", "id"),
     sa.Index("ciel_sessions_user", "tenant_id", "user", "updated_at", "id"),
@@ -223,6 +223,7 @@ messages = sa.Table(
     sa.Column("position", sa.Integer),
     sa.Column("at", Instant, nullable=False),
     sa.Column("is_open", sa.Boolean, nullable=False),
+    sa.Column("is_set_aside", sa.Boolean, nullable=False),  # A model is shown a note instead.
     sa.Column("size", sa.Integer, nullable=False),
     sa.Column("text", sa.Text, nullable=False),  # It is `ChatMessage.to_dict()` as JSON.
     sa.Index("ciel_messages_run", "tenant_id", "conversation", "run_id", "position"),

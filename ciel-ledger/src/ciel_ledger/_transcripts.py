@@ -6,6 +6,8 @@
 3. Otherwise nothing changes what a model has seen. A late result is appended, after a note and
    its call once more. That keeps it a tool message, and keeps a vendor's prompt cache useful.
 4. A run that goes on after another has written first gets a note that says which request it is on.
+5. A prompt that no model request can carry is set aside until its run is resumed. Otherwise every
+   later message would fail with it.
 """
 
 from __future__ import annotations
@@ -41,7 +43,7 @@ IN_CONVERSATION = sa.and_(
     messages.c.tenant_id == sa.bindparam("tenant"), messages.c.conversation == sa.bindparam("of")
 )
 _OF_RUN = (
-    sa.select(messages.c.number, messages.c.position, messages.c.is_open)
+    sa.select(messages.c.number, messages.c.position, messages.c.is_open, messages.c.is_set_aside)
     .where(IN_CONVERSATION, messages.c.run_id == sa.bindparam("run"))
     .where(messages.c.position.is_not(None))
     .order_by(messages.c.position)
@@ -58,7 +60,7 @@ class Entry(NamedTuple):
 
     def columns(self) -> dict[str, Any]:
         text = as_json_text(self.message.to_dict())
-        return {"is_open": self.is_open, "size": len(text), "text": text}
+        return {"is_open": self.is_open, "is_set_aside": False, "size": len(text), "text": text}
 
 
 def key_of(info: RunInfo) -> str:
@@ -83,6 +85,8 @@ def extend(tx: Transaction, state: RunState, *, is_about_to_ask: bool = False) -
     this = {"tenant": info.tenant_id, "of": session.id}
     rows = tx.sql.execute(_OF_RUN, this | {"run": info.run_id}).all()
     is_last = session.last_run == info.run_id
+    if any(row.is_set_aside for row in rows):
+        set_aside(tx, session, info.run_id, is_set_aside=False)
     late = []
     for row in rows:
         if not row.is_open or not _has_answer(state, row.position):
@@ -109,6 +113,13 @@ def extend(tx: Transaction, state: RunState, *, is_about_to_ask: bool = False) -
     tx.sql.execute(_UPDATE_SESSION, this | changes)
 
 
+def set_aside(tx: Transaction, session: sa.Row[Any], run_id: str, *, is_set_aside: bool) -> None:
+    this = {"tenant": session.tenant_id, "of": session.id}
+    update = messages.update().where(IN_CONVERSATION, messages.c.run_id == sa.bindparam("run"))
+    tx.sql.execute(update, this | {"run": run_id, "is_set_aside": is_set_aside})
+    tx.sql.execute(_UPDATE_SESSION, this | {"revision": session.revision + 1})
+
+
 def _begin(tx: Transaction, state: RunState) -> sa.Row[Any]:
     info = state.info
     row = {
@@ -124,6 +135,7 @@ def _begin(tx: Transaction, state: RunState) -> sa.Row[Any]:
         "last_run": info.run_id,
         "last_run_since": 1,
         "first_shown": 1,
+        "revision": 0,
     }
     return tx.sql.execute(sessions.insert().returning(sessions), row).one()
 

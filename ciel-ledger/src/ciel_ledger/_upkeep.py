@@ -177,7 +177,7 @@ def _delete(
             span = (sa.tuple_(*key) >= key_of(batch[0]), sa.tuple_(*key) <= key_of(batch[-1]))
             with database.write() as tx:
                 deleted = tx.sql.execute(table.delete().where(owned, *span, condition)).rowcount
-            yield deleted if table in _RECORDS else 0
+            yield deleted if table in (*_RECORDS, messages) else 0
         scan = first.where(sa.tuple_(*key) > key_of(rows[-1]))
 
 

@@ -62,7 +62,7 @@ class Approval(_Record):
         tool_call_id: The model's call that asked. For a nested call, that is the outermost one.
         status: `withdrawn` if policy has since let the call run, or refused it, by itself.
         run_id: The run to resume. None if the call came from outside an agent's run.
-        repeats: The id of an earlier approval under which the same call has already run.
+        repeats: The id of an earlier approval of the same call, which has run or may yet run.
     """
 
     id: str

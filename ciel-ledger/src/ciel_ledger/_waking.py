@@ -7,7 +7,9 @@ resume that dies is due again.
 
 from __future__ import annotations
 
-from datetime import timedelta
+import secrets
+from datetime import datetime, timedelta
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -15,9 +17,18 @@ from ciel.runtime import RunState
 from ciel_ledger import _listings
 from ciel_ledger._database import Database
 from ciel_ledger._engines import Transaction
-from ciel_ledger._tables import approvals, is_or_joins, of_run, owned_by, runs
+from ciel_ledger._tables import JOINED, approvals, hashed, is_or_joins, of_run, owned_by, runs
 from ciel_ledger._values import Run, Tenants
 
+_SHARED_BY_A_JOIN = (
+    "tenant_id",
+    "fingerprint",
+    "tool",
+    "user",
+    "session_id",
+    "requested_at",
+    "expires_at",
+)
 _HELD_UP_PAUSE = timedelta(seconds=10)
 
 _SET = approvals.update().where(of_run(approvals))
@@ -49,7 +60,23 @@ def on_save(tx: Transaction, state: RunState) -> None:
         tx.sql.execute(decided, this | {"wake_at": tx.now + _HELD_UP_PAUSE})
     for entry in awaited:
         at = entry.expires_at if entry.status == "pending" else tx.now
-        tx.sql.execute(_SET.where(is_or_joins(entry.id)), this | {"wake_at": at})
+        if not tx.sql.execute(_SET.where(is_or_joins(entry.id)), this | {"wake_at": at}).rowcount:
+            _join(tx, state.info.run_id, entry, at)
+
+
+def _join(tx: Transaction, run_id: str, entry: sa.Row[Any], at: datetime) -> None:
+    """Link a run to an entry that a call which it shares with another run has added."""
+    row: dict[str, Any] = {name: entry._mapping[approvals.c[name]] for name in _SHARED_BY_A_JOIN}
+    row |= {
+        "id": secrets.token_hex(8),
+        "key_hash": hashed(run_id, entry.id),
+        "status": JOINED,
+        "joins": entry.id,
+        "run_id": run_id,
+        "arguments": {},
+        "wake_at": at,
+    }
+    tx.sql.execute(approvals.insert(), row)
 
 
 def _is_held_up(state: RunState) -> bool:

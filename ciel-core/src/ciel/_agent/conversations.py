@@ -62,6 +62,9 @@ class ConversationStore(Protocol):
     async def read(self, info: RunInfo, *, version: int | None = None) -> Conversation:
         """The run's conversation. With `version`, raise `RunConflict` if the run has moved on."""
 
+    async def set_aside(self, state: RunState) -> None:
+        """Let `read` give a note in place of this run's prompt, until its next turn."""
+
     async def summarize(self, info: RunInfo, summary: Sequence[ChatMessage], first: int) -> None:
         """From now on, let `read` give this summary in place of the messages before `first`."""
 

@@ -15,14 +15,15 @@ import attrs
 from ciel._agent.events import Emit, ReasoningDelta, TextDelta
 from ciel._agent.output import with_output_tool
 from ciel._agent.reply_text import ReasoningFilter, without_reasoning
-from ciel._agent.spending import Accounts, Spending
+from ciel._agent.spending import Spending
 from ciel._aio.cache import Cache
 from ciel._aio.slots import Slots
 from ciel._calls import telemetry
+from ciel._calls.pipeline import Pipeline
 from ciel._calls.scope import Scope
 from ciel._config import entry_points
 from ciel._config.layer import ConfigLayer, ModelChoice
-from ciel._plugins.manager import Plugins, functions_of, load_provider, provider_from
+from ciel._plugins.manager import Plugins, load_provider, provider_from
 from ciel._tenants.tenant import Tenant
 from ciel._values.chat import NO_USAGE, ChatMessage, Usage
 from ciel._values.context import Context
@@ -74,7 +75,6 @@ class Models:
         self._common = common
         self._asked = asked
         self._retries = retries
-        self._middleware = functions_of(plugins, "ciel_model_middleware")
         self._built: Cache[object, ChatProvider] = Cache(MAX_PROVIDERS)
         self._slots = Slots(REQUESTS_PER_TENANT)
         self._serial_slots = Slots(1)
@@ -94,7 +94,7 @@ class Models:
     async def ask(
         self,
         scope: Scope,
-        accounts: Accounts,
+        pipeline: Pipeline,
         tools: tuple[ToolSpec, ...],
         search: ToolSearch | None,
         messages: tuple[ChatMessage, ...],
@@ -106,21 +106,21 @@ class Models:
             output = scope.output and scope.output.tool and scope.output.tool.spec
             request = attrs.evolve(request, output=output, stream_reasoning=scope.is_detailed)
         stream = _Stream(scope.emit) if scope.emit else None
-        send = self._through_middleware if self._middleware else self._send
-        reply = await send(scope, accounts, model, request, stream)
+        send = self._through_middleware if pipeline.model_middleware else self._send
+        reply = await send(scope, pipeline, model, request, stream)
         if stream:
             stream.show_if_unseen(reply)
         return reply
 
     async def ask_for_text(
-        self, scope: Scope, accounts: Accounts, messages: tuple[ChatMessage, ...]
+        self, scope: Scope, pipeline: Pipeline, messages: tuple[ChatMessage, ...]
     ) -> ChatResponse:
         """Ask for a text of Ciel's own, such as a summary: without tools, and not streamed."""
         model = self._model_of(scope.tenant)
         options = {k: v for k, v in model.options.items() if k not in _OPTIONS_OF_THE_ANSWER}
         request = ChatRequest(messages, (), model.name, options=options)
-        send = self._through_middleware if self._middleware else self._send
-        return await send(scope, accounts, model, request, None)
+        send = self._through_middleware if pipeline.model_middleware else self._send
+        return await send(scope, pipeline, model, request, None)
 
     def expects_calls(self, scope: Scope) -> bool:
         """Tell whether text that looks like a call is a mistake, or may be what the host wants."""
@@ -130,7 +130,7 @@ class Models:
     async def _through_middleware(
         self,
         scope: Scope,
-        accounts: Accounts,
+        pipeline: Pipeline,
         model: Model,
         request: ChatRequest,
         stream: _Stream | None,
@@ -143,12 +143,12 @@ class Models:
                 is_inherited = request.options == model.options
                 options = other.options if is_inherited else request.options
                 chosen, request = other, request.replace(model=other.name, options=options)
-            reply = await self._send(scope, accounts, chosen, request, stream)
+            reply = await self._send(scope, pipeline, chosen, request, stream)
             spent.append(reply.usage)
             return reply
 
         proceed: Any = send
-        for middleware in reversed(self._middleware):
+        for middleware in reversed(pipeline.model_middleware):
             proceed = functools.partial(_run_layer, middleware, context, proceed)
         # Options are shared between tenants, so middleware gets a copy to change.
         reply: ChatResponse = await proceed(request.replace(options=dict(request.options)))
@@ -158,7 +158,7 @@ class Models:
     async def _send(
         self,
         scope: Scope,
-        accounts: Accounts,
+        pipeline: Pipeline,
         model: Model,
         request: ChatRequest,
         stream: _Stream | None,
@@ -168,7 +168,7 @@ class Models:
             request = (
                 request if supports and supports(request) is True else with_output_tool(request)
             )
-        spending = Spending(accounts, scope, model.provider, model.vendor)
+        spending = Spending(pipeline, scope, model.provider, model.vendor)
         slots, seconds, tenant_id = self._slots, LONGEST_WAIT, scope.tenant.id
         if getattr(model.provider, "is_serial", False) is True:
             slots, seconds = self._serial_slots, LONGEST_SERIAL_WAIT

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Mapping
-from typing import NamedTuple
 
 import attrs
 
 from ciel._agent import tokens
 from ciel._agent.prices import Tariff, find_tariff, priced
 from ciel._aio.tasks import before_leaving, despite_cancellation
-from ciel._calls.meter import UsageMeter, required
+from ciel._calls.meter import required
+from ciel._calls.pipeline import Pipeline
 from ciel._calls.scope import Scope
-from ciel._config.limits import Limits, Price, sets_any
+from ciel._config.limits import Limits, sets_any
 from ciel._values.chat import NO_USAGE, Usage
 from ciel._values.errors import LimitExceeded, log_failure
 from ciel._values.provider import ChatProvider, ChatRequest, ChatResponse
@@ -26,13 +25,6 @@ _DOLLAR_LIMITS = ("usd_per_day", "usd_per_month")
 _OUTPUT_OPTIONS = ("max_tokens", "max_output_tokens", "max_completion_tokens")
 
 
-class Accounts(NamedTuple):
-    """Where a toolbox's requests are counted, and its own prices."""
-
-    meter: UsageMeter | None
-    prices: Mapping[str, Price]
-
-
 class Spending:
     """The tries at one request, one after another."""
 
@@ -40,11 +32,11 @@ class Spending:
     _began = 0.0
 
     def __init__(
-        self, accounts: Accounts, scope: Scope, provider: ChatProvider, scheme: str
+        self, pipeline: Pipeline, scope: Scope, provider: ChatProvider, scheme: str
     ) -> None:
         self.provider = provider
-        self.is_metered = accounts.meter is not None or scope.limits() is not None
-        self._accounts = accounts
+        self.is_metered = pipeline.meter is not None or scope.limits() is not None
+        self._pipeline = pipeline
         self._scope = scope
         self._scheme = scheme
 
@@ -58,13 +50,13 @@ class Spending:
 
     async def settle(self, request: ChatRequest, reply: ChatResponse) -> ChatResponse:
         """Return the reply with its cost, once that is recorded."""
-        if self._accounts.meter:  # A caller who leaves now must not leave the reservation open.
+        if self._pipeline.meter:  # A caller who leaves now must not leave the reservation open.
             return await despite_cancellation(self._price_and_record(request, reply))
         return await self._price_and_record(request, reply)
 
     async def settle_failure(self, request: ChatRequest, error: BaseException, shown: str) -> None:
         """A vendor bills a request that was under way, so leaving it must not be free."""
-        if self._accounts.meter and not isinstance(error, GeneratorExit):
+        if self._pipeline.meter and not isinstance(error, GeneratorExit):
             was_answering = shown or isinstance(error, asyncio.CancelledError)
             usage = _estimated(request, shown) if was_answering else NO_USAGE
             await before_leaving(self._record(request, None, usage, type(error).__name__))
@@ -76,19 +68,21 @@ class Spending:
             reply = attrs.evolve(reply, usage=usage)
         elif self._reservation is not None:  # A server that reports no usage must still count.
             usage = _estimated(request, repr(reply.choice.message.to_dict()))
-        if self._accounts.meter:
+        if self._pipeline.meter:
             await self._record(request, reply, usage, None)
         return reply
 
     async def _reserve(self, request: ChatRequest, limits: Limits) -> ChatRequest:
-        meter, name = required(self._accounts.meter), self._name(request, None)
+        meter, name = required(self._pipeline.meter), self._name(request, None)
         tariff = await self._tariff(request, None)
         if tariff is None and sets_any(limits, *_DOLLAR_LIMITS):
             raise LimitExceeded(
                 f"There is a limit in dollars, but the model {name!r} has no price. Give it one in "
                 f'the config: [prices."{name}"] with input_mtok and output_mtok, which may be 0.'
             )
-        given = [n for key in _OUTPUT_OPTIONS if type(n := request.options.get(key)) is int]
+        given = [
+            n for key in _OUTPUT_OPTIONS if type(n := request.options.get(key)) is int and n > 0
+        ]
         usual = getattr(self.provider, "default_max_tokens", None) or OUTPUT_TOKENS[0]
         outputs = [max(given)] if given else [min(most, usual) for most in OUTPUT_TOKENS]
         most = tokens.most_input_tokens(request)
@@ -106,7 +100,7 @@ class Spending:
         try:
             if usage.total_tokens and usage.picodollars is None:
                 usage = priced(usage, await self._tariff(request, reply))
-            await required(self._accounts.meter).record(
+            await required(self._pipeline.meter).record(
                 self._scope.request_context(),
                 self._name(request, reply),
                 usage,
@@ -125,7 +119,7 @@ class Spending:
         return self._asked_model(request) or (reply and reply.model) or self._scheme
 
     async def _tariff(self, request: ChatRequest, reply: ChatResponse | None) -> Tariff | None:
-        asked, prices = self._asked_model(request), self._accounts.prices
+        asked, prices = self._asked_model(request), self._pipeline.prices
         for name in (f"{self._scheme}:{asked}", asked, self._scheme):
             if name in prices:
                 return await find_tariff(prices, None, [name])

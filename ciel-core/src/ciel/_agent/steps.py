@@ -20,7 +20,6 @@ from ciel._agent.models import Models
 from ciel._agent.options import AgentSettings, RunOptions
 from ciel._agent.output import OUTPUT_TOOL, OutputFormat, format_of_stored, format_of_type
 from ciel._agent.reply_text import is_call_in_text
-from ciel._agent.spending import Accounts
 from ciel._agent.state import RunInfo, RunState
 from ciel._agent.summaries import Summarizer
 from ciel._agent.tool_selection import ToolSelection
@@ -35,7 +34,7 @@ from ciel._calls.scope import CallRecord, Scope
 from ciel._calls.telemetry import ProgressRelay
 from ciel._tenants.catalog import ToolView
 from ciel._values.chat import CALLS_PER_REPLY, ChatMessage, ToolCall
-from ciel._values.errors import ConfigError, ContextTooLongError
+from ciel._values.errors import BadRequestError, ConfigError, ContextTooLongError, LimitExceeded
 from ciel._values.names import new_id
 from ciel._values.provider import ChatResponse, ToolSearch
 from ciel._values.response import AgentResponse
@@ -43,6 +42,7 @@ from ciel._values.result import PROVISIONAL, ToolResult, with_fields
 
 INSTRUCTIONS_SECONDS = 60
 
+_LARGE_PROMPT_TOKENS = 500
 _NOT_STORED = Conversation()
 _NO_MESSAGES: tuple[ChatMessage, ...] = ()
 
@@ -58,7 +58,7 @@ class StepRunner:
         settings: AgentSettings,
     ) -> None:
         self.pipeline = pipeline
-        self._accounts = Accounts(pipeline.meter, pipeline.prices)
+        _ = pipeline.model_middleware  # A broken hook shows now, and not in the first run.
         self._conversations = conversation_store
         self._models = models
         self._settings = settings
@@ -71,7 +71,6 @@ class StepRunner:
         """Return these steps for a sub-agent, whose call came through that pipeline."""
         inner = copy.copy(self)
         inner.pipeline = self.pipeline.under(outer)
-        inner._accounts = Accounts(inner.pipeline.meter, inner.pipeline.prices)
         return inner
 
     def conversations(self) -> ConversationStore:
@@ -165,6 +164,14 @@ class StepRunner:
     # Asking the model
 
     async def ask(self, scope: Scope, state: RunState) -> ChatResponse:
+        try:
+            return await self._ask(scope, state)
+        except (BadRequestError, ContextTooLongError, LimitExceeded) as error:
+            if state.info.remember and not state.turn and _may_be_due_to(state.messages, error):
+                await self.conversations().set_aside(state)
+            raise
+
+    async def _ask(self, scope: Scope, state: RunState) -> ChatResponse:
         scope.update_tenant(await self.pipeline.tenants.resolve(scope.tenant.id))
         view, info, messages = await scope.visible_tools(), state.info, state.messages
         stored, system = _NOT_STORED, _NO_MESSAGES
@@ -176,7 +183,7 @@ class StepRunner:
         if messages[0].role == "system":
             system, messages = tuple(joined_system_messages([*system, messages[0]])), messages[1:]
         specs, search = self._selection.offer(view, info, stored.summary + messages)
-        ask = functools.partial(self._models.ask, scope, self._accounts, specs, search)
+        ask = functools.partial(self._models.ask, scope, self.pipeline, specs, search)
         refusal = None
         if not (self._settings.context_tokens or stored.summary or was_compacted(messages)):
             try:
@@ -203,7 +210,7 @@ class StepRunner:
         async def store(summary: Sequence[ChatMessage], covered: int) -> None:
             await self.conversations().summarize(info, summary, stored.first + covered)
 
-        ask = functools.partial(self._models.ask_for_text, scope, self._accounts)
+        ask = functools.partial(self._models.ask_for_text, scope, self.pipeline)
         summarizer = Summarizer(ask, search)
         return Compaction(
             stored.summary, messages, search, summarizer, store if info.remember else None
@@ -324,6 +331,11 @@ def _check_prompt_fits(prompt: ChatMessage, limit: int) -> None:
             f"This message does not fit: it takes about {size:,} tokens, and context_tokens is "
             f"{limit:,}. Shorten it, or raise context_tokens."
         )
+
+
+def _may_be_due_to(prompt: Sequence[ChatMessage], error: Exception) -> bool:
+    """Tell whether a refusal may be due to the prompt, and so would hit later messages too."""
+    return not isinstance(error, LimitExceeded) or tokens.estimate(prompt) > _LARGE_PROMPT_TOKENS
 
 
 def _with_new_call_ids(reply: ChatResponse, earlier: Sequence[ChatMessage]) -> ChatResponse:

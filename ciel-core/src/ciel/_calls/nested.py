@@ -51,10 +51,12 @@ class NestedCalls:
     Attributes:
         is_used: The tool has made a nested call.
         may_still_run: A nested call has ended as `outcome_unknown`.
+        sub_run_results: If the tool is a sub-agent, the results of all its calls.
     """
 
     is_used = False
     may_still_run = False
+    sub_run_results: Sequence[ToolResult] = ()
     _is_closed = False  # No further call may start.
     _is_stopping = False  # The tool's task has been cancelled.
     _is_taking_slot = False
@@ -142,8 +144,9 @@ class NestedCalls:
         if not self._why_nested_calls_cannot_wait():
             self._waiting.append(self.parent.fail("failed", "", HostOutage(error)))
 
-    async def end_sub_run(self, results: Sequence[ToolResult] = ()) -> None:
+    async def end_sub_run(self, results: Sequence[ToolResult]) -> None:
         """Return if the sub-agent waits for nothing, and otherwise have the tool stopped."""
+        self.sub_run_results = results
         self._take_in_adopted()
         self.may_still_run |= any(result.error_kind == "outcome_unknown" for result in results)
         if self._waiting:

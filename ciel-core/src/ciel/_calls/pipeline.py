@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -102,8 +103,8 @@ class Pipeline:
         self._middleware = functions_of(plugins, "ciel_middleware")
         self._middleware_names = names_of(self._middleware)
         self._observers = functions_of(plugins, "ciel_observer")
-        self._approver = approver
-        self._outer_approver: Approver | None = None
+        self.approver = approver
+        self._plugins = plugins
         self._slots = Slots(self.limits.calls_per_tenant)
         self._approver_threads = Slots(self.limits.calls_per_tenant)
         self._parent_threads = Slots(max(self.limits.calls_per_tenant, _FEWEST_PARENT_THREADS))
@@ -115,6 +116,10 @@ class Pipeline:
         if metered_limits(layer.limits for layer in layers):
             required(self.meter)
 
+    @functools.cached_property
+    def model_middleware(self) -> list[Callable[..., Any]]:
+        return functions_of(self._plugins, "ciel_model_middleware")
+
     def under(self, outer: Pipeline) -> Pipeline:
         """Return this pipeline for a sub-agent: inside another's middleware, and on its ledger."""
         if outer.tenants is self.tenants:
@@ -123,7 +128,8 @@ class Pipeline:
         inner._stages = Cache(4096)
         inner._middleware = [*outer._middleware, *self._middleware]
         inner._middleware_names = names_of(inner._middleware)
-        inner._approver, inner._outer_approver = self._approver or outer._approver, outer._approver
+        inner.model_middleware = [*outer.model_middleware, *self.model_middleware]
+        inner.approver = self.approver or outer.approver
         inner.meter, inner.prices = outer.meter or self.meter, self.prices | outer.prices
         own_observers = self._observers
         if outer.journal:
@@ -304,7 +310,11 @@ class Pipeline:
         edited = {**(record.sent or {}), **record.edits}
         record.set_arguments(edited, edited)
         result = result or self._validate(record, edited)
+        if result is None and (dropped := record.edits.keys() - (record.sent or {}).keys()):
+            text = f"The tool did not run: the approver's value for {min(dropped)!r} is not valid."
+            result = record.fail("invalid_arguments", text)  # Repair would put a default there.
         if result is None:
+            record.edits = {name: record.call().masked_arguments.get(name) for name in record.edits}
             result = await (self._run_middleware if self._middleware else self._run_stages)(record)
         if record.is_suspended:
             return result
@@ -404,6 +414,8 @@ class Pipeline:
     async def _approve(self, record: CallRecord) -> ToolResult | None:
         assert record.tool
         call, rule, approver = record.call(), record.tool.approval, self._approver_of(record)
+        if record.edits and any(call.masked_arguments.get(n) != v for n, v in record.edits.items()):
+            return record.deny("a policy has changed the values that the approver gave")
         decision = await approval.ask_approver(call, rule, approver, self._approver_threads)
         if decision is None or (record.edited_from and decision.verdict != "deny"):
             return None
@@ -429,11 +441,11 @@ class Pipeline:
 
     def _approver_of(self, record: CallRecord) -> Approver:
         """A sub-agent's own approver does not decide what a toolbox above it has asked about."""
-        approver, outer = self._approver, record.scope.outer
-        while outer and record.tool and self._outer_approver is not approver:
-            if record.tool.name in outer.tenant.static.policy.approval:
-                approver = self._outer_approver
-            outer = outer.outer
+        approver, scope = self.approver, record.scope
+        while scope.outer and record.tool:
+            if record.tool.name in scope.outer.tenant.static.policy.approval:
+                approver = scope.outer_approver
+            scope = scope.outer
         if approver:
             return approver
         return approval.leave_to_journal if self.journal else approval.deny_for_lack_of_approver

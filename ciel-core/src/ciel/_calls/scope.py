@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypedDict
 import attrs
 
 from ciel._aio.slots import Slots
+from ciel._calls.approval import Approver
 from ciel._config.limits import Limits, tightest
 from ciel._tenants.catalog import Catalog, ToolView
 from ciel._tenants.resolver import TenantResolver
@@ -63,6 +64,7 @@ class Scope:
     # These belong to a sub-agent's run.
     outer: Scope | None = None
     outer_tenants: TenantResolver | None = None
+    outer_approver: Approver | None = None
     parent_key = ""
     adopt: Callable[[CallRecord], None] | None = None  # It makes a call a nested one.
 

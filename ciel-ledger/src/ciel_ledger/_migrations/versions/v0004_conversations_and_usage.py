@@ -18,7 +18,7 @@ _NEW_COLUMNS = {
     "ciel_runs": ("parent_run_id", "prompt", "usage"),
     "ciel_approvals": (
         *("call_key", "joins", "tool_call_id", "root_hash"),
-        *("likeness", "edits", "ran_as", "data", "outcome"),
+        *("likeness", "origin", "edits", "data", "outcome"),
     ),
     "ciel_audit": ("requested_arguments", "tool_call_id", "parent_key"),
 }
@@ -58,7 +58,6 @@ def upgrade() -> None:
     )
     _create_conversations()
     _create_usage()
-    _fill_in(op.get_bind())
     for name, columns in _INDEXES.items():
         op.create_index(name, name.rpartition("_")[0], list(columns))
     for name, columns in _PARTIAL_INDEXES.items():
@@ -66,6 +65,7 @@ def upgrade() -> None:
         table = name.rpartition("_")[0]
         op.create_index(name, table, list(columns), sqlite_where=is_set, postgresql_where=is_set)
     op.create_index("ciel_sessions_key", "ciel_sessions", ["tenant_id", "key_hash"], unique=True)
+    _fill_in(op.get_bind())
 
 
 def _create_conversations() -> None:
@@ -84,6 +84,7 @@ def _create_conversations() -> None:
         sa.Column("last_run_since", sa.Integer, nullable=False),
         sa.Column("first_shown", sa.Integer, nullable=False),
         sa.Column("summary", sa.Text),
+        sa.Column("revision", sa.Integer, nullable=False),
     )
     op.create_table(
         "ciel_messages",
@@ -94,6 +95,7 @@ def _create_conversations() -> None:
         sa.Column("position", sa.Integer),
         sa.Column("at", _INSTANT, nullable=False),
         sa.Column("is_open", sa.Boolean, nullable=False),
+        sa.Column("is_set_aside", sa.Boolean, nullable=False),
         sa.Column("size", sa.Integer, nullable=False),
         sa.Column("text", sa.Text, nullable=False),
     )
@@ -142,10 +144,12 @@ def _create_usage() -> None:
 
 
 def _fill_in(sql: sa.Connection) -> None:
-    """Let older rows be listed, woken and erased by user, like new ones."""
+    """Let older rows be listed, woken, joined and erased by user, like new ones."""
     sql.exec_driver_sql("UPDATE ciel_runs SET started_at = updated_at WHERE started_at IS NULL")
     sql.exec_driver_sql(
-        "UPDATE ciel_approvals SET wake_at = expires_at"
+        "UPDATE ciel_approvals SET wake_at = expires_at, call_key = ("
+        "SELECT min(a.idempotency_key) FROM ciel_audit a WHERE a.approval_id = ciel_approvals.id"
+        " AND a.tenant_id = ciel_approvals.tenant_id AND a.run_id = ciel_approvals.run_id)"
         " WHERE status = 'pending' AND run_id IS NOT NULL AND expires_at > CURRENT_TIMESTAMP"
     )
     sql.exec_driver_sql(
