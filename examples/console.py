@@ -8,6 +8,7 @@ import asyncio
 import os
 import secrets
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
@@ -100,7 +101,7 @@ def main(ledger: Ledger) -> None:
 
 if __name__ == "__main__":
     try:
-        with Ledger("ciel.db") as ledger:
+        with Ledger(Path("ciel.db")) as ledger:
             main(ledger)
     except ciel.CielError as error:
         sys.exit(f"error: {error}")

@@ -40,6 +40,7 @@ def token_of(person):
 class Address(pydantic.BaseModel):
     city: str
     floor: int = 0
+    door_code: pydantic.SecretStr | None = None
 
 
 class Desk(ChatProvider):
@@ -96,12 +97,18 @@ class Desk(ChatProvider):
             insured: bool = False,
             kilos: float | None = None,
             items: list[str] = [],  # noqa: B006
+            sizes: dict[str, float] | None = None,
             label: str = "",
             pin: pydantic.SecretStr | None = None,
         ):
             """Send a parcel."""
-            arguments = {"parcel": parcel, "to": to.model_dump(), "speed": speed, "label": label}
-            arguments |= {"insured": insured, "kilos": kilos, "items": items}
+            arguments = {
+                "parcel": parcel,
+                "to": to.model_dump(exclude_none=True),
+                "speed": speed,
+                "label": label,
+            }
+            arguments |= {"insured": insured, "kilos": kilos, "items": items, "sizes": sizes}
             self.shipped.append(arguments | {"pin": pin and pin.get_secret_value()})
             return "Sent."
 
@@ -129,7 +136,9 @@ class Desk(ChatProvider):
         def close_shop():
             """Close the shop."""
 
-        return [refund, ship, track, echo, count_stock, close_shop]
+        billing = ciel.Agent(provider=self, tools=[refund])
+        ask_billing = billing.as_tool(name="ask_billing", description="Ask the billing agent.")
+        return [refund, ship, track, echo, count_stock, close_shop, ask_billing]
 
 
 @contextlib.contextmanager

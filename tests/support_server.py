@@ -78,7 +78,11 @@ class Planner(ChatProvider):
         usage = Usage(input_tokens=100, output_tokens=10)
         return ChatResponse(answer.choice, usage=usage, model=self.model)
 
-    stream = ScriptedProvider.stream
+    async def stream(self, request):
+        if request.stream_reasoning and "think" in request.messages[-1].content:
+            yield ciel.events.ReasoningDelta("Let me see.")
+        async for piece in ScriptedProvider.stream(self, request):
+            yield piece
 
 
 def tools_in(folder):
@@ -163,7 +167,7 @@ class Tokens:
         return verify
 
 
-def agent_in(folder, *, server=(), tools=(), **config):
+def agent_in(folder, *, server=(), tools=(), sets=(), **config):
     """The desk's agent. Its ledger is in the folder, unless `ledger` says otherwise."""
     tables = {
         "ledger": {"url": f"sqlite:///{folder}/ciel.db"},
@@ -173,6 +177,7 @@ def agent_in(folder, *, server=(), tools=(), **config):
     return ciel.Agent(
         provider=Planner(folder),
         tools=[*tools_in(folder), *tools],
+        toolsets=sets,
         config=tables | config,
         plugins=[Tokens()],
         model_retries=0,

@@ -80,3 +80,29 @@ def test_the_quickstart_runs_after_pip_installs_a_git_url(tmp_path):
     shutil.rmtree(clone)
     assert_the_quickstart_runs(programs / "python", tmp_path)
     assert "builtins" in run(programs / "ciel", "toolsets", cwd=tmp_path).stdout
+
+
+SERVED = """
+import asyncio, re, httpx2, ciel, ciel_server
+from ciel.testing import ScriptedProvider
+
+config = {"ledger": {}, "mcp": {"tokens": [{"token": "0123456789abcdef", "user": "ana"}]}}
+app = ciel_server.app(ciel.Agent(provider=ScriptedProvider("Hello."), config=config))
+
+async def main():
+    headers = {"Authorization": "Bearer 0123456789abcdef"}
+    options = {"base_url": "http://localhost", "headers": headers}
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), **options) as client:
+        message = {"id": "1", "role": "user", "content": "Hi."}
+        await client.post("/ag-ui", json={"threadId": "s", "runId": "r", "messages": [message]})
+        page = (await client.get("/chat?session=s")).text
+        style = await client.get(re.search(r'href="([^"]+[.]css)"', page)[1])
+        print("Hi." in page, style.status_code)
+
+asyncio.run(main())
+"""
+
+
+def test_the_server_needs_neither_mcp_nor_temporal_nor_the_command(clean_environment, tmp_path):
+    wanted = ("ciel-core", "ciel-ledger", "ciel-bridges", "ciel-server", "httpx2")
+    assert output_of(clean_environment(*wanted) / "python", SERVED, tmp_path) == "True 200\n"

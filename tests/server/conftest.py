@@ -6,6 +6,14 @@ import ciel_server
 from support_server import Desk, agent_in, http_client, running
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that starts a server of its own is slow."""
+    for item in items:
+        if "open_desk" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def http():
     with http_client() as client:

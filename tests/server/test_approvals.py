@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ciel
-from support_server import plan, refund_of, until
+from support_server import Planner, plan, refund_of, tools_in, until
 
 
 def inbox(person, **query):
@@ -244,3 +244,42 @@ def test_a_run_does_not_go_on_unless_restore_returns_its_user(open_desk, restore
     desk.manager.post(f"/api/approvals/{approval}/approve")
     desk.auditor.turn(run_id, "interrupted")
     assert desk.effects() == []
+
+
+@pytest.mark.parametrize("role", ["manager", "approver"])
+def test_the_inbox_is_paged_past_what_its_reader_may_not_see(desk, monkeypatch, role):
+    monkeypatch.setattr("ciel_server._api.approvals._SCAN_PAGE", 2)
+    monkeypatch.setattr("ciel_server._api.approvals._SCAN_PAGES", 2)
+    reader, seen = desk.person("pat", role), []
+    decided = {"manager": refund_of(), "approver": ("charge", {"card": "4111", "cents": 1})}[role]
+    address = ("note_address", {"street": "Elm"})
+    for number, user in enumerate(["bob"] * 5 + ["ana", "pat", "bob", "ana"]):
+        name, arguments = decided if user == "ana" else address
+        caller = {"tenant_id": desk.tenant, "user": user, "idempotency_key": str(number)}
+        id = desk.agent.toolbox.call(name, arguments, **caller).metadata["approval_id"]
+        seen += [id] if user != "bob" else []
+    for status, expected in {"pending": seen, "all": seen[::-1]}.items():
+        pages = [reader.get("/api/approvals", status=status, limit=1)]
+        while cursor := pages[-1]["next"]:
+            pages.append(reader.get("/api/approvals", status=status, limit=1, cursor=cursor))
+        assert [each["id"] for page in pages for each in page["items"]] == expected
+
+
+def test_a_sub_agents_approval_rises_to_its_parents_turn(open_desk, tmp_path):
+    helper = ciel.Agent(provider=Planner(tmp_path), tools=tools_in(tmp_path)[:1])
+    desk = open_desk(tools=[helper.as_tool(name="delegate", description="Hand work on.")])
+    run_id, approval = desk.ana.ask(("delegate", {"prompt": plan(refund_of())}))
+    assert desk.manager.get(f"/api/approvals/{approval}")["tool"] == "refund"
+    desk.manager.post(f"/api/approvals/{approval}/approve", arguments={"cents": 9})
+    assert "refunded 9" in desk.ana.turn(run_id, "done")["parts"][1]["output"]
+    nested = desk.ana.get(f"/api/runs/{run_id}")["timeline"][-2]["steps"]
+    assert [step.get("tool") for step in nested] == ["refund", None]
+
+
+def test_a_repeated_request_shares_its_approval_and_both_turns_go_on(desk):
+    (first, approval), (second, again) = desk.ana.ask(refund_of()), desk.ana.ask(refund_of())
+    assert [approval] == [again] == inbox(desk.manager)
+    desk.manager.post(f"/api/approvals/{approval}/approve")
+    desk.ana.turn(first, "done")
+    desk.ana.turn(second, "done")
+    assert len(desk.effects()) == 1

@@ -211,6 +211,8 @@ def test_an_approver_decides_in_the_chat_and_supplies_a_result_there(serve):
     shop.desk.script["Count."] = tool_call("count_stock", item="lids")
     page = shop.open("manager", "/chat")
     send(page, REFUND)
+    edit = page.get_by_role("link", name="Edit…").get_attribute("href")
+    expect(shop.open("manager", edit).get_by_label("order", exact=True)).to_be_focused()
     button(page, "Approve").click()
     expect(messages(page)).to_contain_text("The tool said: Paid back $49.")
     expect(button(page, "Send")).to_be_visible()

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
 from ciel.testing import tool_call
-from ciel_server._console import forms, runs
+from ciel_server._console import chat, forms, runs
 from ciel_server._pages import Pages
-from support_console import HOSTILE, PEOPLE, Desk, Person, desk_app
+from support_console import HOSTILE, PEOPLE, REFUND, Desk, Person, desk_app
 
 SECTIONS = ["/chat", "/inbox", "/runs", "/usage", "/tools"]
 PARCEL = {
@@ -92,11 +92,13 @@ def test_an_approver_never_sees_a_secret_argument(shop, parcel):
 
 def test_an_edit_changes_only_its_own_fields(shop):
     turn, id = shop.customer.ask(tool_call("ship", **PARCEL))
-    texts = {"/to/floor": "7", "/speed": '"courier"', "/insured": "true", "/items": '["lid"]'}
-    assert shop.manager.post(f"/inbox/{id}/approve", texts | {"/kilos": "1.5"}).status_code == 200
+    texts = {"/to/floor": "7", "/speed": '"courier"', "/insured": "true", "/items": "lid\n\njug"}
+    texts |= {"/kilos": "1.5", "/sizes": '{"cm": 30}'}
+    assert shop.manager.post(f"/inbox/{id}/approve", texts).status_code == 200
     shop.customer.turn(turn)
     changed = {"to": {"city": "Lima", "floor": 7}, "speed": "courier", "insured": True}
-    assert shop.desk.shipped.pop() == PARCEL | changed | {"items": ["lid"], "kilos": 1.5}
+    changed |= {"items": ["lid", "jug"], "kilos": 1.5, "sizes": {"cm": 30}}
+    assert shop.desk.shipped.pop() == PARCEL | changed
     assert "speed was post changed to courier" in words(shop.manager.get(f"/inbox/{id}"))
 
 
@@ -107,8 +109,8 @@ def test_an_edit_changes_only_its_own_fields(shop):
         ("/parcel", "", "parcel must be a whole number."),
         ("/kilos", "nan", "kilos must be a number, such as 12.5."),
         ("/speed", '"owl"', "speed must be one of post, courier."),
-        ("/items", "[1e999]", "items must be valid JSON"),
-        ("/items", "[" * 5000, "items must be valid JSON"),
+        ("/sizes", "[1e999]", "sizes must be valid JSON"),
+        ("/sizes", "[" * 5000, "sizes must be valid JSON"),
         ("/pin", "**********9", "pin holds a hidden secret"),
         ("/gone", "1", "The tool has changed"),
     ],
@@ -120,6 +122,12 @@ def test_a_field_that_cannot_be_read_is_named(shop, parcel, key, text, message):
     assert refused.json()["error"]["field"] == key
     assert message in refused.json()["error"]["message"]
     assert shop.manager.get(f"/api/approvals/{parcel}").json()["status"] == "pending"
+
+
+def test_an_edit_beside_a_nested_secret_never_sends_its_mask(shop):
+    _, id = shop.customer.ask(tool_call("ship", parcel=1, to={"city": "Lima", "door_code": "2468"}))
+    refused = shop.manager.post(f"/inbox/{id}/approve", {"/to/city": "Oslo"})
+    assert "to holds a hidden secret" in refused.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("body", [["x"], {"/parcel": 1}])
@@ -185,6 +193,28 @@ def test_a_timeline_has_requests_nested_calls_and_errors(shop):
     assert "Cost $0.04" in page
     failed = shop.customer.say("Fail.", tool_call("echo", text="No stock.", fails="politely"))
     assert "call echo Failed" in words(shop.manager.get(f"/runs/{failed['run_id']}"))
+
+
+def test_a_sub_agents_request_is_decided_under_its_own_name(shop):
+    turn, id = shop.manager.ask(tool_call("ask_billing", prompt=REFUND))
+    own = shop.manager.get("/chat", session=turn["session_id"])
+    assert re.search("ask_billing .* refund order 1042 dollars 49 .* Approve", words(own))
+    assert shop.manager.post(f"/inbox/{id}/approve", {"/dollars": "3"}).status_code == 200
+    shop.manager.turn(turn)
+    page = words(shop.manager.get(f"/runs/{turn['run_id']}"))
+    assert re.search("call ask_billing .* Nested model request .* Nested call refund Edited", page)
+
+
+def test_a_long_conversation_is_read_in_pages(shop, monkeypatch):
+    monkeypatch.setattr(chat, "_TURNS_PER_PAGE", 1)
+    for text in ("Title.", "Second.", "Third."):
+        shop.customer.say(text, session="long")
+    latest = shop.customer.get("/chat", session="long")
+    earlier = shop.customer.get(html.unescape(re.search(r'"([^"]*)">Earlier', latest.text)[1]))
+    assert [re.findall("Second|Third", words(page)) for page in (latest, earlier)] == [
+        ["Third"],
+        ["Second"],
+    ]
 
 
 def test_a_long_wait_takes_no_room_on_the_timeline():
@@ -255,7 +285,8 @@ TYPES = st.sampled_from(["string", "integer", "number", "boolean", "array", "obj
 
 @given(value=VALUES, kind=TYPES, is_nullable=st.booleans(), text=st.text(max_size=8))
 def test_a_field_reads_back_what_it_shows_and_refuses_the_rest(value, kind, is_nullable, text):
-    schema = {"properties": {"a/b": {"type": [kind, "null"] if is_nullable else kind}}}
+    declared = {"type": [kind, "null"] if is_nullable else kind, "items": {"type": "string"}}
+    schema = {"properties": {"a/b": declared}}
     (field,) = forms.fields_of(schema, {"a/b": value})
     if field.text:
         assert field.read(field.text) == value

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import ciel
 import support_postgres
 import support_temporal
 from support import run
@@ -141,6 +142,11 @@ def test_two_processes_on_postgresql_pay_once_and_see_each_others_work(http, tmp
         servers[0].kill()
         desks[1].manager.post(f"/api/approvals/{approval}/approve")
         desks[1].ana.turn(run_id, "done")
+
+
+def test_restore_is_refused_on_temporal(open_desk):
+    with pytest.raises(ciel.ConfigError, match="restore="):
+        open_desk(app={"restore": lambda stored: stored}, temporal={"address": "127.0.0.1:1"})
 
 
 def test_on_temporal_the_workers_run_everything(open_desk, tmp_path):

@@ -186,6 +186,12 @@ def test_a_stream_follows_a_run_of_another_server(open_desk, protocol):
     assert protocol.text(chunks) == "On it.Result: worked"
 
 
+def test_reasoning_is_streamed_apart_from_the_answer(desk, protocol):
+    chunks = desk.ana.chunks(protocol.path, protocol.saying("think"))
+    reasoning = [c["delta"] for c in chunks if "reasoning" in c["type"].lower() and "delta" in c]
+    assert (reasoning, protocol.text(chunks)) == (["Let me see."], "You said: think")
+
+
 def resume(approval, status="resolved", **payload):
     entry = {"interruptId": approval, "status": status, "payload": payload}
     return {"threadId": "s", "runId": "r", "messages": [], "resume": [entry]}

@@ -2,10 +2,12 @@
 
 import asyncio
 import html.parser
+import select
 import socket
 import subprocess
 import sys
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +17,7 @@ import ciel
 import ciel_server
 from ciel.testing import ScriptedProvider
 from ciel_server._markdown import render
-from support_server import SECRET, Person, agent_in, http_client, plan, refund_of, until
+from support_server import PATIENCE, SECRET, Person, agent_in, http_client, plan, refund_of, until
 
 MESSAGES = "/api/sessions/s/messages"
 
@@ -180,13 +182,19 @@ def test_health_follows_the_ledger(open_desk):
     open_desk(ledger={"url": "sqlite:////dev/null/ciel.db"}).ana.get("/health", 503)
 
 
+def unfinished_post(desk, path, length):
+    """A connection on which Ana has announced a body, and sends none."""
+    connection = socket.create_connection(("127.0.0.1", int(desk.url.rpartition(":")[2])), PATIENCE)
+    connection.sendall(
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {desk.ana.token}\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {length}\r\n\r\n".encode()
+    )
+    return connection
+
+
 def test_a_large_body_is_refused_before_it_is_read(open_desk):
     desk = open_desk(server={"limits": {"chat_body_bytes": 1000, "attachment_bytes": 2}})
-    with socket.create_connection(("127.0.0.1", int(desk.url.rpartition(":")[2]))) as connection:
-        connection.sendall(
-            f"POST /ag-ui HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {desk.ana.token}\r\n"
-            "Content-Type: application/json\r\nContent-Length: 99999999999\r\n\r\n".encode()
-        )
+    with unfinished_post(desk, "/ag-ui", 99_999_999_999) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
     as_json = {"Content-Type": "application/json"}
     assert (
@@ -199,11 +207,7 @@ def test_a_large_body_is_refused_before_it_is_read(open_desk):
 
 def test_a_body_that_never_comes_is_given_up(desk, monkeypatch):
     monkeypatch.setattr("ciel_server._http.inputs.BODY_SECONDS", 0.05)
-    with socket.create_connection(("127.0.0.1", int(desk.url.rpartition(":")[2]))) as connection:
-        connection.sendall(
-            b"POST /api/sign-in HTTP/1.1\r\nHost: localhost\r\n"
-            b"Content-Type: application/json\r\nContent-Length: 9\r\n\r\n{"
-        )
+    with unfinished_post(desk, MESSAGES, 9) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
@@ -248,6 +252,45 @@ def test_runs_are_limited_for_each_caller_and_tenant(open_desk):
     release()
     desk.ana.turn(run_id, "done")
     assert desk.ana.say("more")["status"] == "done"
+
+
+def test_requests_in_flight_are_limited_for_each_caller(open_desk):
+    desk = open_desk(server={"limits": {"requests_per_caller": 1}})
+    with unfinished_post(desk, MESSAGES, 9) as one, unfinished_post(desk, MESSAGES, 9) as other:
+        (refused,), _, _ = select.select([one, other], [], [], PATIENCE)
+        assert refused.recv(100).startswith(b"HTTP/1.1 429")
+        desk.bob.get("/api/me")
+    until(lambda: desk.ana.request("GET", "/api/me").status_code == 200)
+
+
+@pytest.mark.anyio
+async def test_a_client_that_stops_reading_is_dropped(tmp_path, monkeypatch):
+    async def never(message=None):
+        if not message or message["type"] == "http.response.body":
+            await asyncio.Event().wait()
+        statuses.append(message["status"])
+
+    monkeypatch.setattr("ciel_server._http.responses.SEND_SECONDS", 0.05)
+    headers, statuses = [(b"host", b"localhost"), (b"authorization", b"Bearer acme:ana:")], []
+    scope = {"type": "http", "method": "GET", "path": "/api/events", "query_string": b""}
+    async with agent_in(tmp_path) as agent, (app := ciel_server.app(agent)).lifespan():
+        await asyncio.wait_for(app(scope | {"headers": headers}, never, never), PATIENCE)
+    assert statuses == [200]
+
+
+def test_others_see_neither_a_pasted_secret_nor_why_a_toolset_is_down(open_desk):
+    class Keys(ciel.Settings):
+        key: pydantic.SecretStr
+
+    async def discover(ctx):
+        raise RuntimeError("10.0.0.7 refused the connection")
+
+    bank = ciel.Toolset("bank", settings=Keys, discover=discover)
+    desk = open_desk(sets=[bank], settings={"bank": {"key": SECRET}})
+    (fault,) = desk.auditor.get("/api/tools")["faults"]
+    assert (fault["toolset"], "10.0.0.7" in fault["reason"]) == ("bank", False)
+    run_id = desk.ana.send(plan(desk.gate()[0], ("look", {"order": SECRET})))
+    assert SECRET not in str(desk.auditor.turn(run_id, "running"))
 
 
 WORDS = ["id", "role", "user", "assistant", "content", "parts", "type", "text", "file", "source"]

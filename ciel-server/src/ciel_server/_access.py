@@ -48,9 +48,15 @@ class Approvers:
     def may_see(self, caller: ciel.Caller, approval: Approval) -> bool:
         return may_read(caller, approval.user) or self.may_decide(caller, approval)
 
+    def tools_of(self, caller: ciel.Caller) -> list[str] | None:
+        """Return the tools that the caller's roles decide, or None if they cannot be listed."""
+        names = [name for name, roles in self._rules.items() if _has_one_of(caller, roles)]
+        has_pattern = any(character in name for name in names for character in "*?[")
+        return None if has_pattern or APPROVER in caller.roles else names
+
     def is_approver(self, caller: ciel.Caller) -> bool:
         """Tell whether the caller may decide any approval that another user asks for."""
-        return any(_has_one_of(caller, roles) for roles in [[APPROVER], *self._rules.values()])
+        return self.tools_of(caller) != []
 
 
 def _has_one_of(caller: ciel.Caller, allowed: Sequence[str]) -> bool:

@@ -49,6 +49,9 @@ class Refusal(Exception):
         self.retry_after = None if retry_after is None else max(math.ceil(retry_after), 1)
 
 
+STOPPED = Refusal(409, "The run was stopped.", code="cancelled")
+
+
 def not_found(what: str) -> Refusal:
     """Return the one answer for what does not exist and for what is somebody else's."""
     return Refusal(404, f"There is no such {what}.")

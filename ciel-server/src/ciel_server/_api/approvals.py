@@ -1,6 +1,7 @@
 """The routes of the inbox: approvals, and results that a call has deferred."""
 
 import contextlib
+from functools import partial
 from typing import Any, Literal, Self
 
 import pydantic
@@ -81,17 +82,20 @@ async def list_approvals(exchange: Exchange, query: ApprovalsQuery) -> shapes.Pa
 async def _read_page(
     service: Service, caller: ciel.Caller, query: ApprovalsQuery, cursor: str | None, size: int
 ) -> list[Approval]:
-    """Read from the ledger, with as much of the caller's filter as its indexes can apply."""
-    sees_others = is_auditor(caller) or service.approvers.is_approver(caller)
-    filters: dict[str, Any] = {
-        "tenant_id": caller.tenant_id,
-        "user": None if sees_others else caller.user,
-        "run_id": query.run_id,
-        "limit": size,
-    }
-    if query.status == "all":
-        return await service.ledger.aapprovals(before=cursor, **filters)
-    return await service.ledger.apending(after=cursor, **filters)
+    """Read from the ledger, with as much of the caller's filter as a query can apply."""
+    ledger, is_pending = service.ledger, query.status == "pending"
+    read = (
+        partial(ledger.apending, after=cursor)
+        if is_pending
+        else partial(ledger.aapprovals, before=cursor)
+    )
+    read = partial(read, tenant_id=caller.tenant_id, run_id=query.run_id, limit=size)
+    tools = service.approvers.tools_of(caller)
+    if tools is None or (is_auditor(caller) and not query.can_decide):
+        return await read()
+    found = [*await read(user=caller.user), *(await read(tools=tools) if tools else ())]
+    by_place = {(approval.requested_at, approval.id): approval for approval in found}
+    return [by_place[place] for place in sorted(by_place, reverse=not is_pending)[:size]]
 
 
 async def read_approval(exchange: Exchange, approval_id: str) -> shapes.ApprovalDetail:

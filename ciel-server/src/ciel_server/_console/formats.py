@@ -9,7 +9,6 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-_UNUSUAL = re.compile(r"(?!\r\n)[^\t\n -~]")
 _SIGN_IN_PATH = re.compile(r"/connect(/[\w-][\w.-]*)+(\?[\w.~%&=+-]*)?", re.ASCII)
 _INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
@@ -100,11 +99,10 @@ def exact(value: Any, longest: int | None = None) -> Markup:
     text = as_text(value, None if longest else 2)
     if longest and len(text) > longest:
         text = f"{text[:longest]}…"
-    return Markup(_UNUSUAL.sub(_spelled_out, str(escape(text))))
-
-
-def _spelled_out(match: re.Match[str]) -> str:
-    character = match[0]
-    if unicodedata.category(character) not in _INVISIBLE_CATEGORIES:
-        return character
-    return f'<span class="invisible">U+{ord(character):04X}</span>'
+    html = str(escape(text.replace("\r\n", "\n")))
+    spelled_out = {
+        ord(character): f'<span class="invisible">U+{ord(character):04X}</span>'
+        for character in set(html) - {"\t", "\n"}
+        if unicodedata.category(character) in _INVISIBLE_CATEGORIES
+    }
+    return Markup(html.translate(spelled_out))

@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from types import NoneType
 from typing import Any, Literal
 
 import attrs
@@ -19,7 +20,7 @@ _MASK = re.compile(r"\[secret]|\*{10}")  # For a known secret, and for a `Secret
 _DEEPEST_GROUP = 3  # Objects that are nested deeper are edited as JSON.
 _LONGEST_LINE = 80
 
-Kind = Literal["line", "text", "integer", "number", "choice", "json"]
+Kind = Literal["line", "text", "lines", "integer", "number", "choice", "json"]
 Schema = Mapping[str, Any]
 
 
@@ -58,6 +59,7 @@ class Field:
     def hint(self) -> str:
         """What the control accepts, where that is not plain to see."""
         hints = {
+            "One on each line.": self.kind == "lines",
             "Written as JSON.": self.kind == "json",
             f"At least {self.minimum}.": self.minimum is not None,
             f"At most {self.maximum}.": self.maximum is not None,
@@ -68,9 +70,9 @@ class Field:
 
     def read(self, text: str) -> Any:
         """Return the value that the text stands for, or raise `FormError`."""
+        if self.kind == "lines":
+            return [line for line in text.splitlines() if line.strip()]
         if self.kind in ("line", "text"):
-            if text != self.text and _MASK.search(text) and _MASK.search(self.text):
-                raise self._error("holds a hidden secret. Replace all of it, or leave it as it is")
             return None if self.is_nullable and not text else text
         if self.is_nullable and not text.strip():
             return None
@@ -111,11 +113,18 @@ def changes_of(
         for parent in parents:
             holder = holder[parent]
         holder[name] = by_key[key].read(text)
-    return {
-        name: value
-        for name, value in edited.items()
-        if name not in arguments or json.dumps(value) != json.dumps(arguments[name])
-    }
+    changes = {}
+    for key in texts:
+        name = by_key[key].path[0]
+        before, after = json.dumps(arguments.get(name)), json.dumps(edited[name])
+        if name in arguments and before == after:
+            continue
+        # An argument is replaced as a whole, so the tool would get the mask for the secret.
+        if _MASK.search(before) and _MASK.search(after):
+            advice = "Replace the secret too, or leave all of it as it is."
+            raise FormError(key, f"{name} holds a hidden secret. {advice}")
+        changes[name] = edited[name]
+    return changes
 
 
 def result_of(text: str, form: str) -> dict[str, Any]:
@@ -164,6 +173,8 @@ def _field(schema: Schema, value: Any, path: tuple[str, ...], is_nullable: bool)
         text = json.dumps(value)
     elif value is None:
         text = ""
+    elif kind == "lines":
+        text = "\n".join(value)
     else:
         text = json.dumps(value, ensure_ascii=False, indent=2) if kind == "json" else str(value)
     return Field(
@@ -182,14 +193,22 @@ def _kind(schema: Schema, value: Any) -> Kind:
     declared = schema.get("type")
     if isinstance(schema.get("enum"), list) or declared == "boolean":
         return "choice"
-    if declared == "integer" and isinstance(value, int | None):
+    if declared == "integer" and type(value) in (int, NoneType):
         return "integer"
-    if declared == "number" and isinstance(value, int | float | None):
+    if declared == "number" and type(value) in (int, float, NoneType):
         return "number"
     if isinstance(value, str) or (declared == "string" and value is None):
         is_long = value is not None and (len(value) > _LONGEST_LINE or not value.isprintable())
         return "text" if is_long else "line"
-    return "json"
+    items = schema.get("items")
+    holds_text = isinstance(items, Mapping) and items.get("type") == "string"
+    return (
+        "lines" if holds_text and isinstance(value, list) and all(map(_is_line, value)) else "json"
+    )
+
+
+def _is_line(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and value.isprintable()
 
 
 def _plain(schema: Any, root: Schema) -> tuple[Schema, bool]:

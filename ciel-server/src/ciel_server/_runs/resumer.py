@@ -12,7 +12,7 @@ import attrs
 
 import ciel
 from ciel_ledger import ALL_TENANTS, Approval, Ledger, LedgerError, Run
-from ciel_server._refusals import Refusal
+from ciel_server._refusals import STOPPED, Refusal
 from ciel_server._runs.requesters import Requesters
 from ciel_server._runs.runner import Runner
 from ciel_server._runs.transcript import Transcript
@@ -67,7 +67,8 @@ class Resumer:
 
     async def _resume_all_that_wait_for(self, approval: Approval) -> None:
         for run in await self._ledger.aruns(tenant_id=approval.tenant_id, waiting_for=approval.id):
-            if approval.id in (await self._transcript.stored(run)).awaited:
+            turn = await self._transcript.turn(run)
+            if approval.id in turn.awaited and turn.error is not STOPPED:
                 self._resume([run])
 
     def _resume(self, runs: list[Run]) -> None:

@@ -17,7 +17,7 @@ from ciel.providers import ProviderError
 from ciel.runtime import ChatMessage
 from ciel_ledger import Ledger, Run
 from ciel_server._http.limits import Limiter
-from ciel_server._refusals import Refusal, not_found, refusal_for
+from ciel_server._refusals import STOPPED, Refusal, not_found, refusal_for
 from ciel_server._runs.changes import Changes
 from ciel_server._runs.requesters import Requesters
 from ciel_server._runs.transcript import Transcript
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 Events = AsyncGenerator[events.Event, None]
 
-_STOPPED = Refusal(409, "The run was stopped.", code="cancelled")
 _STOPPING = Refusal(503, "The server is restarting. Try again in a moment.", retry_after=2)
 _SETTLE_SECONDS = 5
 
@@ -155,7 +154,7 @@ class Runner:
             await work(job)
         except (Exception, asyncio.CancelledError) as error:
             is_cancelled = isinstance(error, asyncio.CancelledError)
-            stop = _STOPPING if self.is_draining else _STOPPED
+            stop = _STOPPING if self.is_draining else STOPPED
             # The copy has no traceback, which would keep the whole run in memory.
             job.error = _copy_of(stop if is_cancelled else refusal_for(error))
             if job.turn:

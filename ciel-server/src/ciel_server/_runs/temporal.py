@@ -7,10 +7,9 @@ import asyncio
 import ciel
 import ciel_temporal
 from ciel_ledger import Run
-from ciel_server._refusals import Refusal, log
+from ciel_server._refusals import STOPPED, Refusal, log, refusal_for
 
 _FAILED = Refusal(502, "The run failed on its worker. Try it again.", code="run_failed")
-_CANCELLED = Refusal(409, "The run was stopped.", code="cancelled")
 _LOOK_SECONDS = 2
 
 
@@ -26,7 +25,9 @@ class TemporalRuns:
             async with asyncio.timeout(_LOOK_SECONDS):
                 await self.client.aresult(run.run_id, tenant_id=run.tenant_id, timeout=0)
         except ciel_temporal.RunCancelled:
-            return _CANCELLED
+            return STOPPED
+        except ciel.LimitExceeded as error:
+            return refusal_for(error)
         except ciel_temporal.RunFailed as error:
             log.info("%s", error)
             return _FAILED

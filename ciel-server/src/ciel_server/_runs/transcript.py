@@ -133,11 +133,7 @@ class Transcript:
         return "interrupted" if is_stopped else run.status
 
     async def _interruption(self, run: Run) -> Refusal | None:
-        if not self._temporal:
-            return self._why_stopped(run)
-        if run.status != "running":
-            return None
-        return await self._temporal.failure_of(run)
+        return await self._temporal.failure_of(run) if self._temporal else self._why_stopped(run)
 
     def _why_stopped(self, run: Run) -> Refusal | None:
         if run.is_active:
