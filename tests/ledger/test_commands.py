@@ -260,7 +260,7 @@ def test_the_list_warns_of_a_repeat():
     ciel(f"approvals approve {first} --tenant acme")
     resume(run_id)
     _, second = ask(options="--session s")
-    assert f"(has run before, under {first}) refund" in ciel("approvals list --tenant acme").stdout
+    assert f"(same call as {first}) refund" in ciel("approvals list --tenant acme").stdout
     assert "has run before" in ciel(f"approvals approve {second} --tenant acme").stderr
 
 

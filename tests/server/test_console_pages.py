@@ -155,9 +155,9 @@ def test_a_repeat_is_pointed_out(shop):
     shop.customer.turn(turn)
     _, second = shop.customer.ask(call, session="twice")
     page = shop.manager.get(f"/inbox/{second}")
-    assert "The same call has already run" in words(page)
+    assert "The same call was already approved" in words(page)
     assert f'href="/inbox/{first}"' in page.text
-    assert "already run" not in words(shop.manager.get(f"/inbox/{first}"))
+    assert "The same call" not in words(shop.manager.get(f"/inbox/{first}"))
 
 
 def test_invisible_characters_in_arguments_are_spelled_out(shop):

@@ -195,7 +195,8 @@ def _show_decision(setup: Setup, approval: Approval) -> None:
     call = shared.call_text(approval.tool, approval.arguments, approval.edited_arguments)
     ciel_cli.print_text(f"{approval.status.capitalize()} by {approval.decided_by}: {call}")
     if approval.repeats and approval.status == "approved":
-        ciel_cli.print_text(f"The same call has run before, under {approval.repeats}.", err=True)
+        warning = f"The same call has run before, or may yet run, under {approval.repeats}."
+        ciel_cli.print_text(warning, err=True)
     if approval.run_id:
         tenant = ["--tenant", approval.tenant_id] if approval.tenant_id else []
         command = shlex.join(["ciel", "resume", approval.run_id, *tenant])

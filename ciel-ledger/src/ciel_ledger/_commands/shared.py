@@ -128,7 +128,7 @@ def describe(approval: Approval) -> str:
     call = call_text(approval.tool, approval.arguments)
     if approval.kind == "result":
         return f"(waits for its result) {call} gave {exactly(approval.data)}"
-    return f"(has run before, under {approval.repeats}) {call}" if approval.repeats else call
+    return f"(same call as {approval.repeats}) {call}" if approval.repeats else call
 
 
 def dollars(cost: Decimal | None) -> str | None:
