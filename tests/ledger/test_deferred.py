@@ -157,3 +157,46 @@ def test_runs_that_share_an_approval_also_share_its_result(toolbox, ledger, jobs
     (id,) = {agent.resume(run.run_id, tenant_id="acme").pending[0].id for run in runs * 2}
     ledger.complete(id, tenant_id="acme", output="ready")
     assert (len(ledger.take_due_runs()), len(jobs)) == (2, 1)
+
+
+def test_a_repeat_of_a_deferred_call_starts_no_second_job(toolbox, ledger, jobs):
+    def ask(pages=1, **caller):
+        model = ScriptedProvider(tool_call("render", pages=pages), "Ok.")
+        agent = ciel.Agent(provider=model, toolbox=toolbox)
+        run = agent.run("Go.", **{"tenant_id": "acme", "user": "ana", "session_id": "s"} | caller)
+        return run, lambda: agent.resume(run.run_id, tenant_id="acme").tool_results[0]
+
+    (first, resume_first), (second, resume_second) = ask(), ask("1")
+    assert (second.pending[0].id, second.pending[0].data) == (first.pending[0].id, {"job": 1})
+    for other in [{"pages": 2}, {"user": "bo"}, {"session_id": "t"}, {"tenant_id": "globex"}]:
+        assert ask(**other)[0].pending[0].data != {"job": 1}
+
+    ledger.complete(jobs[0], tenant_id="acme", output="ready")
+    assert {due.run_id for due in ledger.take_due_runs()} == {first.run_id, second.run_id}
+    assert resume_first().text == "ready"
+    ledger.prune(older_than=timedelta(0))
+    result = resume_second()
+    assert (result.data, "ran only once" in result.text) == ("ready", True)
+    assert ask()[0].pending[0].data == {"job": 6}
+
+
+def test_deferred_calls_that_may_be_meant_as_two_start_two_jobs(ledger, jobs):
+    @ciel.tool
+    def render():
+        jobs.append(True)
+        return ciel.Deferred()
+
+    @ciel.tool(idempotent=True)
+    def publish(ctx: ciel.Context):
+        return ctx.call("render", {})
+
+    chat = {"tenant_id": "acme", "session_id": "s"}
+    replies = [tool_call("render"), tool_call("publish"), tool_call("publish")]
+    agent = ciel.Agent(
+        provider=ScriptedProvider(*replies), tools=[render, publish], plugins=[ledger]
+    )
+    agent.toolbox.call("render", {}, idempotency_key="mine", **chat)
+    for _ in replies:
+        agent.run("Go.", **chat)
+    agent.toolbox.call("render", {}, idempotency_key="mine too", **chat)
+    assert len(jobs) == 5

@@ -10,6 +10,7 @@
 7. A call whose nested call must wait is suspended: its lease ends, and the next one takes it over.
 8. A nested call's refusal is stored like a result, so that its parent always gets the same answer.
 9. A deferred call's stored result only points to its entry in the inbox, which gives the real one.
+   While it waits, a model's identical call in that session gets the same stored result.
 """
 
 from __future__ import annotations
@@ -136,6 +137,8 @@ def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewe
         begun = _identity.find_call(tx, tenant_id, key_hash)
         approval = _identity.find_approval(tx, tenant_id, key_hash)
         instead = _answer_instead(tx, call, begun, approval, terms)
+        if instead is None and not (begun or approval):
+            instead = _join_deferred(tx, call)
         if instead is None:
             approved = approval if approval and approval.status == "approved" else None
             record_id = _audit.begin(tx, about, lease, approved)
@@ -157,8 +160,19 @@ def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewe
         stored = stored_result(database, instead)
     except Damaged as error:
         raise LedgerError(f"The stored result of this call is damaged: {error}.") from None
-    is_deferred = stored.error_kind == "result_pending"
-    return _replayed(_deferred.outcome(database, call, stored) if is_deferred else stored)
+    if stored.error_kind != "result_pending":
+        return _replayed(stored)
+    outcome = _deferred.outcome(database, call, stored)
+    return _replayed(outcome) if instead.attempt else _replayed(outcome, joined=True)
+
+
+def _join_deferred(tx: Transaction, call: ciel.Call) -> sa.Row[Any] | None:
+    """Give a call the stored result of an identical one that waits, and return its new row."""
+    if not (first := _deferred.identical_waiting(tx, call)):
+        return None
+    waiting = {"lease_until": tx.now, "waits_until": first.waits_until, "result": first.result}
+    hold = _insert(tx, call, 0, None, **waiting)
+    return _identity.find_call(tx, hold.tenant_id, hold.key_hash)
 
 
 def _take_hold(
@@ -334,8 +348,8 @@ def _earlier(
     return _replayed(_UNKNOWN)
 
 
-def _replayed(result: ToolResult) -> ToolResult:
-    return result.replace(metadata={**result.metadata, "replayed": True})
+def _replayed(result: ToolResult, **more: bool) -> ToolResult:
+    return result.replace(metadata={**result.metadata, "replayed": True, **more})
 
 
 def _objection(tx: Transaction, approval: sa.Row[Any] | None) -> ToolResult | None:
@@ -350,7 +364,7 @@ def _objection(tx: Transaction, approval: sa.Row[Any] | None) -> ToolResult | No
 def _insert(
     tx: Transaction, call: ciel.Call, attempt: int, record_id: int | None, **values: object
 ) -> Hold:
-    """Add a call's row. Attempt 0 stands for a call that was refused before any claim."""
+    """Add a call's row. Attempt 0 stands for a call that was answered without a claim."""
     key_hash = hashed(call.context.idempotency_key)
     hold = Hold(call.context.tenant_id, key_hash, _identity.fingerprint(call), attempt, record_id)
     about = {

@@ -20,6 +20,15 @@ from ciel_ledger._values import Approval, ApprovalClosed
 
 _LARGEST_CHARS = 10_000_000
 _CHECK = "The work may or may not have been done. Check before you make the call again."
+_WAITING = approvals.select().where(
+    approvals.c.tenant_id == sa.bindparam("tenant"),
+    approvals.c.session_id == sa.bindparam("session"),
+    approvals.c.tool == sa.bindparam("tool"),
+    approvals.c.kind == "result",
+    # As an expression, so that the session's index is used, and not that of the whole inbox.
+    approvals.c.status.concat("") == "pending",
+    approvals.c.expires_at > sa.bindparam("now"),
+)
 
 
 def add(tx: Transaction, call: ciel.Call, result: ToolResult, ttl: timedelta) -> None:
@@ -37,14 +46,34 @@ def add(tx: Transaction, call: ciel.Call, result: ToolResult, ttl: timedelta) ->
         tx.sql.execute(approvals.insert(), row | own)
 
 
+def identical_waiting(tx: Transaction, call: ciel.Call) -> sa.Row[Any] | None:
+    """Return the row of the call that a model repeats, if that still waits for its result."""
+    if not _identity.may_join(call) or _identity.is_made_by_tool(call):
+        return None
+    context = call.context
+    session = {"tenant": context.tenant_id, "session": context.session_id, "tool": call.name}
+    for entry in tx.sql.execute(_WAITING, session | {"now": tx.now}).all():
+        is_same_reply = call.run_id is not None and entry.run_id == call.run_id
+        if (
+            not is_same_reply
+            and _identity.is_in_chat(entry.run_id, entry.call_key)
+            and entry.origin == _identity.origin(call)
+            and (
+                entry.fingerprint == _identity.fingerprint(call) or _identity.is_alike(call, entry)
+            )
+        ):
+            return _identity.find_call(tx, context.tenant_id, hashed(entry.call_key))
+    return None
+
+
 def outcome(database: Database, call: ciel.Call, waiting: ToolResult) -> ToolResult:
     """Return what has become of a deferred call, whose stored result is `waiting`."""
+    metadata = {"result_id": waiting.metadata["result_id"]}
+    is_entry = _inbox.is_approval(metadata["result_id"], call.context.tenant_id)
     with database.read() as tx:
-        key_hash = _identity.result_hash(call.context.idempotency_key)
-        row = _identity.find_approval(tx, call.context.tenant_id, key_hash)
+        row = tx.sql.execute(approvals.select().where(is_entry)).first()
         if row and row.status == "pending" and not _inbox.has_lapsed(tx, row):
             return waiting
-    metadata = {"result_id": waiting.metadata["result_id"]}
     if row and row.status == "completed":
         return ToolResult(**row.outcome, metadata=metadata)
     why = "No result came in time."

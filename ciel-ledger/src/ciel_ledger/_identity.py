@@ -81,6 +81,12 @@ def is_in_chat(run_id: str | None, call_key: str) -> bool:
     return run_id is not None or call_key.startswith("ciel-model-")
 
 
+def may_join(call: ciel.Call) -> bool:
+    """A host that gives two calls two keys of its own means two calls."""
+    root_key = outermost(call).context.idempotency_key
+    return call.context.session_id is not None and is_in_chat(call.run_id, root_key)
+
+
 def is_made_by_tool(call: ciel.Call) -> bool:
     """Tell a call that a tool's code has made from one that a sub-agent's model has."""
     return call.context.idempotency_key.startswith("ciel-nested-")

@@ -65,7 +65,7 @@ def _join(
     database: Database, tx: Transaction, call: ciel.Call, ttl: timedelta
 ) -> sa.Row[Any] | None:
     """If an identical call of the session waits, record that this one joins it."""
-    if not _may_join(call):
+    if not _identity.may_join(call):
         return None
     database.lock(tx, "chat", call.context.tenant_id, call.context.user, call.context.session_id)
     query = approvals.select().where(
@@ -80,12 +80,6 @@ def _join(
             row = _inbox.new_row(tx, call, ttl) | {"status": JOINED, "joins": other.id}
             return tx.sql.execute(approvals.insert().returning(approvals), row).one()
     return None
-
-
-def _may_join(call: ciel.Call) -> bool:
-    """A host that gives two calls two keys of its own means two calls."""
-    root_key = _identity.outermost(call).context.idempotency_key
-    return call.context.session_id is not None and _identity.is_in_chat(call.run_id, root_key)
 
 
 def _can_join(tx: Transaction, call: ciel.Call, other: sa.Row[Any]) -> bool:
@@ -124,7 +118,7 @@ def has_begun(database: Database, call: ciel.Call) -> bool:
     """Tell whether a call was claimed before, by itself or by one that shares its approval."""
     tenant_id, key_hash = call.context.tenant_id, hashed(call.context.idempotency_key)
     with database.read() as tx:
-        if _may_join(call):
+        if _identity.may_join(call):
             approval = _identity.find_approval(tx, tenant_id, key_hash)
             if approval and approval.status == JOINED:
                 approval = _joined_by(tx, approval)

@@ -183,7 +183,7 @@ class Pipeline:
                 or (await self._wait_for_turn(record.turn) if record.turn else None)
                 or await (self._run_middleware if self._middleware else self._run_stages)(record)
             )
-            if record.approval:
+            if record.approval or "joined" in result.metadata:
                 result = approval.with_notes(await self._run_edited(record) or result)
         except asyncio.CancelledError:
             # A nested call must be settled before its parent, whose caller may leave earlier.
