@@ -6,6 +6,7 @@ import pytest
 from temporalio.worker import Replayer
 
 import ciel
+from ciel.testing import ScriptedProvider, tool_call
 from ciel_temporal._workflow import RunWorkflow
 from support_temporal import histories, history_bytes, plan, until_paused
 
@@ -53,6 +54,23 @@ async def test_a_budget_stops_a_run_until_it_is_resumed(
     async with serving(loose):
         await client.aresume(stopped.run_id)
         assert (await client.aresult(stopped.run_id)).text == "Hello."
+
+
+async def test_a_limit_that_refuses_a_sub_agent_stops_the_run(build, serving, monkeypatch):
+    monkeypatch.setattr("ciel_temporal._attempts.LONGEST_LIMIT_WAIT", 0)
+    config = {"limits": {"requests_per_minute": 1}}
+    inner = ScriptedProvider("Found.")
+    outer = ScriptedProvider(tool_call("scout", prompt="Look."), "Ok.")
+    with ciel.Agent(provider=inner) as scout:
+        setup = {"provider": outer, "tools": [scout.as_tool(name="scout", description="Looks.")]}
+        (tight, client, _), (loose, _, _) = build(config=config, **setup), build(**setup)
+        async with serving(tight):
+            with pytest.raises(ciel.LimitExceeded) as raised:
+                await client.arun("Go.")
+        async with serving(loose):
+            await client.aresume(raised.value.run.run_id)
+            response = await client.aresult(raised.value.run.run_id)
+    assert response.tool_results[0].text == "Found."
 
 
 async def test_a_call_over_its_rate_is_busy_unless_it_is_approved(build, serving):

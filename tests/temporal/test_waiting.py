@@ -85,6 +85,27 @@ async def test_cancelling_both_runs_denies_their_approval(build, serving, refund
     assert ledger.approval(approval).status == "denied"
 
 
+@pytest.mark.parametrize("messages_between", [0, 1])
+async def test_the_conversation_says_that_a_cancelled_call_waits_no_more(
+    build, serving, refund, messages_between
+):
+    model = ScriptedProvider(tool_call("refund", amount=90), *["Ok."] * 3)
+    agent, client, _ = build(provider=model, tools=[refund], remember=True)
+    async with serving(agent):
+        waiting = await client.arun("Refund it.", roles=["clerk"], **CHAT)
+        for _ in range(messages_between):
+            await client.arun("Hello?", **CHAT)
+        await client.acancel(waiting.run_id)
+        with pytest.raises(ciel_temporal.RunCancelled):
+            await client.aresult(waiting.run_id, past_approvals=True)
+        await client.arun("Any news?", **CHAT)
+        [told] = [each.content for each in model.requests[-1].messages if each.role == "tool"]
+        assert "no longer waits" in told
+
+        await client.aresume(waiting.run_id)
+        assert (await client.aresult(waiting.run_id)).tool_results[0].error_kind == "denied"
+
+
 async def test_a_withdrawal_wakes_the_run_that_joined(build, serving, refund, paid, ask_twice):
     agent, client, _ = build(tools=[refund])
     async with serving(agent):
@@ -133,7 +154,8 @@ async def test_joined_runs_share_a_deferred_result(build, serving, ask_twice):
         first, second = [await client.aresult(run_id) for run_id in ids]
         assert first.pending[0].id == second.pending[0].id != approval
         await ledger.acomplete(first.pending[0].id, output="film")
-        assert [(await client.aresult(run_id)).text for run_id in ids] == ["film"] * 2
+        own, joined = [(await client.aresult(run_id)).text for run_id in ids]
+    assert (own, joined.endswith("ran only once.\nfilm")) == ("film", True)
     assert starts == [True]
 
 

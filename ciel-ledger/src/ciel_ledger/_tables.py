@@ -207,7 +207,7 @@ sessions = sa.Table(
     # A model is shown `summary` in place of the messages before this number.
     sa.Column("first_shown", sa.Integer, nullable=False),
     sa.Column("summary", Json),
-    sa.Column("revision", sa.Integer, nullable=False),  # It grows when an `is_set_aside` changes.
+    sa.Column("revision", sa.Integer, nullable=False),  # It grows when an old message changes.
     sa.Index("ciel_sessions_key", "tenant_id", "key_hash", unique=True),
     sa.Index("ciel_sessions_used", "tenant_id", "updated_at", "id"),
     sa.Index("ciel_sessions_user", "tenant_id", "user", "updated_at", "id"),

@@ -8,6 +8,7 @@
 4. A run that goes on after another has written first gets a note that says which request it is on.
 5. A prompt that no model request can carry is set aside until its run is resumed. Otherwise every
    later message would fail with it.
+6. The open message of a cancelled run is always replaced, or the model would wait for ever.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from ciel_ledger._tables import hashed, messages, sessions
 
 _OPEN_KINDS = ("approval_pending", "result_pending", "in_progress")
 _NO_RESULT = "This call has no result yet. It may or may not have taken effect."
+_CANCELLED = "The run was cancelled, so this call no longer waits, and no result will follow."
 _LATE = (
     "A call that was waiting earlier in this conversation now has its result. It is shown again "
     "below, and was not made a second time. Tell the user the outcome."
@@ -88,12 +90,16 @@ def extend(tx: Transaction, state: RunState, *, is_about_to_ask: bool = False) -
     if any(row.is_set_aside for row in rows):
         set_aside(tx, session, info.run_id, is_set_aside=False)
     late = []
+    changes: dict[str, Any] = {"updated_at": tx.now}
     for row in rows:
         if not row.is_open or not _has_answer(state, row.position):
             continue
         entry, one = _entry(state, row.position), this | {"nth": row.number}
         if is_last and row.number >= session.last_run_since:
             tx.sql.execute(_UPDATE_MESSAGE, one | entry.columns())
+        elif entry.message.content == _CANCELLED and entry.is_open:
+            tx.sql.execute(_UPDATE_MESSAGE, one | entry.columns())
+            changes["revision"] = session.revision + 1
         elif not entry.is_open and all(state.answers):
             tx.sql.execute(_UPDATE_MESSAGE, one | {"is_open": False})
             late.append(entry.message)
@@ -107,7 +113,7 @@ def extend(tx: Transaction, state: RunState, *, is_about_to_ask: bool = False) -
         owner = {"tenant_id": info.tenant_id, "conversation": session.id, "run_id": info.run_id}
         place = {"number": number, "position": entry.position, "at": tx.now}
         tx.sql.execute(messages.insert(), owner | place | entry.columns())
-    changes: dict[str, Any] = {"updated_at": tx.now, "length": session.length + len(new)}
+    changes["length"] = session.length + len(new)
     if new and not is_last:
         changes |= {"last_run": info.run_id, "last_run_since": session.length + 1}
     tx.sql.execute(_UPDATE_SESSION, this | changes)
@@ -156,6 +162,8 @@ def _entry(state: RunState, position: int) -> Entry:
     if answer := state.answers[place]:
         message = _as_message(answer)
         waits = [call.id for call in state.pending if call.tool_call_id == answer.id]
+        if answer.metadata.get("run_cancelled") and answer.error_kind in _OPEN_KINDS:
+            message = attrs.evolve(message, content=_CANCELLED, is_error=True)
         if waits:
             message = attrs.evolve(message, extra={**message.extra, "pending": waits})
         return Entry(message, position, answer.error_kind in _OPEN_KINDS)

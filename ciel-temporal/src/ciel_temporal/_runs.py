@@ -14,7 +14,7 @@ import attrs
 import ciel
 from ciel.runtime import RunConflict, RunState, resumed
 from ciel_ledger import Approval, ApprovalClosed, Ledger, LedgerError
-from ciel_temporal._stops import has_ended, is_cancelled, with_cancellation
+from ciel_temporal._stops import has_ended, is_cancelled, with_cancellation, with_cancelled_calls
 
 Change = Callable[[RunState], RunState | None]
 
@@ -101,13 +101,16 @@ class StoredRuns:
         """Mark a run as cancelled, and deny what it waits for unless another run does so too."""
         tenant_id, run_id = state.info.tenant_id, state.info.run_id
         # The mark comes first, so that of two runs cancelled at once, one sees the other's.
-        await self.change(state, with_cancellation)
+        state = await self.change(state, with_cancellation)
+        denied = set()
         for entry in await self.ledger.apending(tenant_id=tenant_id, run_id=run_id):
             if not await self._is_awaited(entry, other_than=run_id):
                 with contextlib.suppress(ApprovalClosed):
                     await self.ledger.adeny(
                         entry.id, tenant_id=tenant_id, by="ciel", reason="the run was cancelled"
                     )
+                    denied.add(entry.id)
+        await self.change(state, lambda now: with_cancelled_calls(now, denied))
 
     async def _is_awaited(self, entry: Approval, *, other_than: str) -> bool:
         if entry.run_id is None:  # It belongs to a call outside any run, which this run joined.

@@ -57,6 +57,20 @@ def with_cancellation(state: RunState) -> RunState | None:
     return _with_metadata(state, {**state.info.metadata, _CANCELLED: state.turn})
 
 
+def with_cancelled_calls(state: RunState, denied: set[str]) -> RunState | None:
+    """Mark the calls whose requests were denied. The transcript then says that they are over."""
+    ids = {call.tool_call_id for call in state.pending if call.id in denied}
+    if not ids:
+        return None
+    answers = [_marked(each) if each and each.id in ids else each for each in state.answers]
+    return attrs.evolve(state, answers=tuple(answers))
+
+
+def _marked(answer: ciel.ToolResult) -> ciel.ToolResult:
+    metadata = {**answer.metadata, "run_cancelled": True}
+    return ciel.ToolResult.from_dict(answer.to_dict() | {"metadata": metadata})
+
+
 def without_stop(state: RunState) -> RunState | None:
     return _with_notes(state, {})
 
