@@ -160,6 +160,12 @@ def test_a_repeat_is_pointed_out(shop):
     assert "The same call" not in words(shop.manager.get(f"/inbox/{first}"))
 
 
+def test_a_repeat_of_a_call_that_still_waits_is_pointed_out(shop):
+    shop.customer.ask(tool_call("ask_billing", prompt=REFUND), session="both")
+    _, second = shop.customer.ask(tool_call("refund", order=1042, dollars=49), session="both")
+    assert "Approving both runs it twice." in words(shop.manager.get(f"/inbox/{second}"))
+
+
 def test_invisible_characters_in_arguments_are_spelled_out(shop):
     _, id = shop.customer.ask(tool_call("refund", order=1, dollars=1, note="pay \u202e94"))
     assert "note pay U+202E 94" in words(shop.manager.get(f"/inbox/{id}"))
