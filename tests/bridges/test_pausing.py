@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,43 @@ def test_a_rejection_in_the_framework_beats_an_approval_in_the_ledger(agent, led
     assert paid() == []
 
 
+def test_a_rejection_stands_after_the_audit_trail_is_pruned(agent, ledger):
+    step = agent.start(REFUND)
+    approve(ledger, step)
+    ledger.prune(older_than=timedelta(0))
+    assert "No" in agent.resume(step, reject="No").read[0]
+    assert "withdrawn" in agent.resume(step).read[0]
+    assert paid() == []
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_rejection_that_comes_too_late_gives_the_real_result(agent, toolbox, ledger, is_joined):
+    agent = type(agent)(toolbox, session_id="chat")
+    step = agent.start(REFUND)
+    late = agent.start(REFUND) if is_joined else step
+    approve(ledger, step)
+    agent.resume(step)
+    assert agent.resume(late, reject="No").read == ["Paid 4900."]
+    assert paid() == ["acme:7:4900"]
+
+
+def test_an_approved_call_that_cannot_be_made_just_now_pauses_again(agent, toolbox, ledger):
+    def is_down(order: int, cents: int):
+        raise ciel.ToolUnavailable("The bank is closed.")
+
+    step = agent.start(REFUND)
+    approve(ledger, step)
+    config = {"limits": {"calls_per_minute": 1}}
+    limited = ciel.Toolbox(tools=[refund, count], plugins=[ledger], config=config)
+    limited.call("count", {}, tenant_id="acme")
+    assert "limit" in type(agent)(limited).start(("count", {})).read[0]
+    down = ciel.Toolbox(tools=[ciel.tool(is_down, name="refund", approval=True)], plugins=[ledger])
+    for hindered in (limited, down):
+        step = type(agent)(hindered).resume(step)
+        assert step.pending == []
+    assert agent.resume(step).read == ["Paid 4900."]
+
+
 def test_the_calls_of_one_reply_are_decided_one_by_one(agent, ledger):
     step = agent.start(*[("refund", {"order": order, "cents": order}) for order in (1, 2, 3)])
     ids = {call["tool_call_id"]: call["id"] for call in step.pending}
@@ -227,13 +265,14 @@ def test_racing_processes_pay_once(agent, ledger):
 
 
 def test_an_outage_of_the_ledger_does_not_waste_the_approval(agent, ledger, monkeypatch):
-    async def fail(call):
+    async def fail(*_, **__):
         raise LedgerError("The database is away.")
 
     step = agent.start(REFUND)
     approve(ledger, step)
     with monkeypatch.context() as patch:
         patch.setattr(ledger.ciel_call_journal(), "review", fail)
+        patch.setattr(Ledger, "acall_status", fail)
         step = agent.resume(step)
     assert step.pending == []
     assert agent.resume(step).read == ["Paid 4900."]

@@ -24,6 +24,7 @@ from ciel_ledger._values import Approval, ApprovalClosed, Tenants, UnknownApprov
 
 _MASKS = ("[secret]", "**********")
 _LARGEST_EDIT = 2_000_000
+CallStatus = Literal["never_waited", "waiting", "went_on"]
 _ORDER = (approvals.c.requested_at, approvals.c.id)
 
 
@@ -182,10 +183,39 @@ def deny(
     return entry
 
 
-def withdraw(database: Database, call_key: str, tenant_id: str | None) -> None:
+def call_status(
+    database: Database, call_key: str, tenant_id: str | None, user: str | None
+) -> CallStatus:
     key_hash = hashed(call_key)
-    own = approvals.c.key_hash.in_([key_hash, _identity.result_hash(call_key)])
-    asked = own | (approvals.c.root_hash == key_hash)
+    query = approvals.select().where(
+        owned_by(approvals, one_tenant(tenant_id)), approvals.c.user == user, _asked_by(call_key)
+    )
+    with database.read() as tx:
+        entries = tx.sql.execute(query).all()
+        for entry in entries:
+            if entry.key_hash == key_hash and entry.status == JOINED:  # It runs under another key.
+                shared = sa.select(approvals.c.key_hash).where(is_approval(entry.joins, tenant_id))
+                key_hash = tx.sql.scalar(shared) or key_hash
+        begun = _identity.find_call(tx, tenant_id, key_hash)
+        if begun is None or begun.user != user:
+            return "waiting" if entries else "never_waited"
+        if begun.result and begun.result["error_kind"] == "result_pending":
+            own = is_approval(begun.result["metadata"]["result_id"], tenant_id)
+            status = tx.sql.scalar(sa.select(approvals.c.status).where(own))
+            return "went_on" if status == "completed" else "waiting"
+    if _identity.is_suspended(begun) and not begun.result:
+        return "waiting"
+    return "went_on" if entries else "never_waited"
+
+
+def _asked_by(call_key: str) -> sa.ColumnElement[bool]:
+    """Match the entries of a call and of its nested calls."""
+    own = approvals.c.key_hash.in_([hashed(call_key), _identity.result_hash(call_key)])
+    return own | (approvals.c.root_hash == hashed(call_key))
+
+
+def withdraw(database: Database, call_key: str, tenant_id: str | None) -> None:
+    key_hash, asked = hashed(call_key), _asked_by(call_key)
     has_begun = sa.exists().where(
         calls.c.tenant_id == approvals.c.tenant_id, calls.c.key_hash == approvals.c.key_hash
     )

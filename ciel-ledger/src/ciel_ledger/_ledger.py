@@ -176,6 +176,21 @@ class Ledger:
         """The async version of `deny`."""
         return await self._arun(tenant_id, _inbox.deny, id, tenant_id, by, reason)
 
+    def call_status(
+        self, idempotency_key: str, *, tenant_id: str | None = None, user: str | None = None
+    ) -> _inbox.CallStatus:
+        """Tell whether a user's call outside a run has waited, and whether it has gone on since.
+
+        A call that was approved or denied is `waiting` for as long as it has not begun.
+        """
+        return self._run(tenant_id, _inbox.call_status, idempotency_key, tenant_id, user)
+
+    async def acall_status(
+        self, idempotency_key: str, *, tenant_id: str | None = None, user: str | None = None
+    ) -> _inbox.CallStatus:
+        """The async version of `call_status`."""
+        return await self._arun(tenant_id, _inbox.call_status, idempotency_key, tenant_id, user)
+
     def withdraw(self, idempotency_key: str, *, tenant_id: str | None = None) -> None:
         """Take back all that a call outside a run, and its nested calls, wait for or may start."""
         self._run(tenant_id, _inbox.withdraw, idempotency_key, tenant_id)

@@ -57,7 +57,7 @@ class PausingCall:
         """Return the call's final result, or else interrupt the graph."""
         key, paused = self._key(), pausing.PausedCalls(self._toolbox, self._caller)
         answers = self._answers()
-        if answers and await paused.latest_key(key):
+        if answers and await _may_have_waited(paused, key):
             # An answer that is left over would go to the next interrupt of a subgraph.
             with contextlib.suppress(GraphInterrupt):
                 self._interrupt(None)
@@ -67,7 +67,7 @@ class PausingCall:
         result = await self._toolbox.acall(
             self._name, self._arguments, tool_call_id=self._id, idempotency_key=key, **self._caller
         )
-        if pausing.must_pause(result):
+        if await paused.must_pause(key, result):
             about = {"type": "ciel_pending", "tool_call_id": self._id, "name": self._name}
             self._interrupt(about | pausing.pause_data(result))
         return result
@@ -93,6 +93,13 @@ class PausingCall:
         with _interrupting:
             while True:
                 interrupt(value, response_schema=_ANSWER)
+
+
+async def _may_have_waited(paused: pausing.PausedCalls, key: str) -> bool:
+    try:
+        return await paused.has_waited(key)
+    except ciel.CielError:  # The call meets the same outage, and pauses again.
+        return True
 
 
 def _as_decision(answer: object) -> dict[str, Any]:

@@ -97,8 +97,20 @@ class _Caller(Model):
             )
         invocation.was_tried = True
         nonce, answer = input[0]["content"], input[-1].get("output", _APPROVED)
-        outcome = await self._call(invocation, pausing.key_of("openai-agents", nonce), answer)
-        if pausing.must_pause(outcome):
+        key, toolbox = pausing.key_of("openai-agents", nonce), self._adapter.toolbox
+        caller = self._adapter.call_options(invocation.run)
+        paused = pausing.PausedCalls(toolbox, caller)
+        if answer != _APPROVED and await paused.reject(key):
+            outcome = pausing.rejection(answer)
+        else:
+            outcome = await toolbox.acall(
+                self._name,
+                invocation.arguments,
+                tool_call_id=invocation.run.tool_call_id,
+                idempotency_key=key,
+                **caller,
+            )
+        if await paused.must_pause(key, outcome):
             request = ResponseFunctionToolCall(
                 type="function_call",
                 call_id=f"ciel_{nonce}_{len(input)}",
@@ -112,19 +124,6 @@ class _Caller(Model):
             type="message", id="end", role="assistant", status="completed", content=[text]
         )
         return ModelResponse([end], Usage(), None)
-
-    async def _call(self, invocation: _Invocation, key: str, answer: str) -> ciel.ToolResult:
-        toolbox, run = self._adapter.toolbox, invocation.run
-        caller = self._adapter.call_options(run)
-        if answer != _APPROVED and await pausing.PausedCalls(toolbox, caller).reject(key):
-            return pausing.rejection(answer)
-        return await toolbox.acall(
-            self._name,
-            invocation.arguments,
-            tool_call_id=run.tool_call_id,
-            idempotency_key=key,
-            **caller,
-        )
 
     def stream_response(self, *_: Any, **__: Any) -> AsyncIterator[Any]:
         raise NotImplementedError("An agent-as-tool without on_stream= is never streamed.")

@@ -27,12 +27,6 @@ def key_of(*parts: object, under: str = _MADE_BY_MODEL) -> str:
     return f"{under}-{hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]}"
 
 
-def must_pause(result: ciel.ToolResult) -> bool:
-    """Tell whether a call waits, runs in another process, or met an outage of the ledger."""
-    is_outage = result.error_kind == "denied" and result.exception is not None
-    return is_outage or result.error_kind in (*_WAITING, "in_progress")
-
-
 def pause_data(result: ciel.ToolResult) -> dict[str, Any]:
     """Return what a framework shows of a paused call. Its arguments are masked."""
     return {"pending": [call.to_dict() for call in pending_calls(result)]}
@@ -47,42 +41,45 @@ def rejection(message: object) -> ciel.ToolResult:
 
 @attrs.frozen
 class PausedCalls:
-    """One caller's calls that have waited, as the ledger's audit trail shows them."""
+    """One caller's calls that have waited, as the ledger knows them."""
 
     _toolbox: ciel.Toolbox
     _caller: CallOptions
 
-    async def latest_key(self, prefix: str) -> str | None:
-        """Return the key of the latest call that has waited, among the keys with this prefix."""
-        keys = [record.idempotency_key for record in await self._records()]
-        return next((key for key in reversed(keys) if key.startswith(prefix)), None)
+    async def must_pause(self, key: str, result: ciel.ToolResult) -> bool:
+        """Tell whether a call waits, runs in another process, or could not be made just now."""
+        kind = result.error_kind
+        if kind == "busy" or (kind == "failed" and "approval_id" in result.metadata):
+            return await self._status(key) == "waiting"  # Ending would waste its approval.
+        is_outage = kind == "denied" and result.exception is not None
+        return is_outage or kind in (*_WAITING, "in_progress")
+
+    async def has_waited(self, key: str) -> bool:
+        return await self._status(key) != "never_waited"
 
     async def reject(self, key: str) -> bool:
         """Withdraw what a call and its nested calls wait for. Return False if it is too late."""
-        own = next((r for r in await self._records() if r.idempotency_key == key), None)
-        if own is None:  # It is not this user's call, so there is nothing to withdraw.
-            return True
-        await self._ledger.awithdraw(key, tenant_id=self._caller["tenant_id"])
-        return not await self._has_gone_on(own)
+        if await self._status(key) == "waiting":
+            await self._ledger.awithdraw(key, tenant_id=self._caller["tenant_id"])
+        return await self._status(key) != "went_on"
+
+    async def latest_key(self, prefix: str) -> str | None:
+        """Return the key of the latest call that has waited, among the keys with this prefix."""
+        tenant_id, user = self._caller["tenant_id"], self._caller["user"]
+        found = [
+            (record.id, record.idempotency_key)
+            for outcome in _WAITING
+            async for record in self._ledger.aaudit(
+                tenant_id=tenant_id, user=user, outcome=outcome, last=_MOST_RECORDS
+            )
+            if record.user == user and record.idempotency_key.startswith(prefix)
+        ]
+        return max(found)[1] if found else None
 
     @property
     def _ledger(self) -> Any:
         return self._toolbox.plugins.ask_one("ciel_run_store")
 
-    async def _records(self) -> list[Any]:
-        records = []
-        for outcome in _WAITING:
-            records += await self._audit(outcome=outcome, last=_MOST_RECORDS)
-        return sorted(records, key=lambda record: record.id)
-
-    async def _has_gone_on(self, waiting: Any) -> bool:
-        return any(
-            later.idempotency_key == waiting.idempotency_key
-            and later.outcome not in (*_WAITING, "denied")
-            for later in await self._audit(tool=waiting.tool, since=waiting.at)
-        )
-
-    async def _audit(self, **filters: object) -> list[Any]:
+    async def _status(self, key: str) -> str:
         tenant_id, user = self._caller["tenant_id"], self._caller["user"]
-        records = self._ledger.aaudit(tenant_id=tenant_id, user=user, **filters)
-        return [record async for record in records if record.user == user]
+        return str(await self._ledger.acall_status(key, tenant_id=tenant_id, user=user))

@@ -35,7 +35,7 @@ async def call_or_pause(
     result = await adapter.toolbox.acall(
         name, arguments, tool_call_id=ctx.tool_call_id, idempotency_key=key, **caller
     )
-    if found and pausing.must_pause(result):
+    if found and await paused.must_pause(key, result):
         raise ApprovalRequired(pausing.pause_data(result))
     is_refused_unasked = result.error_kind == "denied" and "approval_id" not in result.metadata
     if found and ctx.tool_call_approved and is_refused_unasked:
@@ -57,9 +57,20 @@ async def close_rejected_calls(adapter: Adapter, ctx: RunContext[Any]) -> None:
     for part in [part for request in since_reply for part in request.parts]:
         if not isinstance(part, ToolReturnPart) or part.outcome != "denied":
             continue
-        if found := _find_call(ctx, part.tool_call_id):
-            paused = pausing.PausedCalls(adapter.toolbox, adapter.call_options(ctx))
-            await paused.reject(await _key(ctx, *found, paused))
+        if not (found := _find_call(ctx, part.tool_call_id)):
+            continue
+        caller, call = adapter.call_options(ctx), found[1]
+        paused = pausing.PausedCalls(adapter.toolbox, caller)
+        if not await paused.reject(key := await _key(ctx, *found, paused)):
+            # The call has begun elsewhere, and the model must not tell the user that it did not.
+            result = await adapter.toolbox.acall(
+                call.tool_name,
+                call.args_as_dict(),
+                tool_call_id=call.tool_call_id,
+                idempotency_key=key,
+                **caller,
+            )
+            part.content, part.outcome = result.text, "failed" if result.error else "success"
 
 
 def _find_call(ctx: RunContext[Any], id: str | None) -> tuple[ModelResponse, ToolCallPart] | None:
