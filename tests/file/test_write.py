@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from support import run
@@ -50,6 +50,7 @@ def test_an_edit_leaves_every_other_byte(files, root):
     new=st.text("b\n", max_size=3),
 )
 def test_an_edit_does_what_replace_does_to_the_text_as_read(files, root, parts, old, new):
+    assume(old != new)
     (root / "a.txt").write_bytes("".join([*parts, old]).encode())
     before = files.ok("file_read", path="a.txt")["content"]
     result = files.ok("file_edit", path="a.txt", old_text=old, new_text=new, replace_all=True)

@@ -25,6 +25,9 @@ class Connection:
         self.sent, self.is_free = asyncio.Queue(), asyncio.Event()
         self.workflow_service = types.SimpleNamespace(signal_workflow_execution=self._send)
 
+    async def connect(self):
+        return self
+
     async def _send(self, request, timeout):
         if "stuck" in request.workflow_execution.workflow_id:
             await self.is_free.wait()
