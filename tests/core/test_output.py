@@ -134,6 +134,31 @@ async def test_a_process_without_the_type_holds_the_answer_to_the_stored_schema(
         await steps.response(state, output=Due)
 
 
+@pytest.mark.anyio
+async def test_a_process_without_the_type_checks_its_formats():
+    class Visit(pydantic.BaseModel):  # A local class cannot be found by its name.
+        day: datetime.date
+        at: datetime.datetime
+
+    good = {"day": "2026-03-01", "at": "2026-03-01T09:30:00"}
+    answers = [answer(**good | bad) for bad in ({"day": "tomorrow"}, {"at": "noon"}, {})]
+    steps = ciel.Agent(provider=ScriptedProvider(*answers)).steps
+    state = await steps.start("?", output=Visit)
+    foreign = attrs.evolve(state.info, output={**state.info.output, "type": "this:Visit"})
+    state = attrs.evolve(state, info=foreign)
+    while not state.status:
+        state = advance(state, await steps.ask(state))
+    assert (state.turn, (await steps.response(state)).output) == (3, good)
+
+
+def test_forbidding_tools_does_not_forbid_the_answer():
+    model, look = ScriptedProvider(answer(urgency=1)), ciel.tool(lambda: 1, name="look")
+    agent = ciel.Agent(provider=model, tools=[look], options={"tool_choice": "none"})
+    assert agent.run("?", output=Ticket).output == Ticket(urgency=1)
+    [request] = model.requests
+    assert ([tool.name for tool in request.tools], request.options) == (["final_answer"], {})
+
+
 @pytest.mark.parametrize("kind", [subprocess.Popen, {"type": "object"}, "Ticket"])
 def test_what_is_no_type_is_refused_at_once(kind):
     with pytest.raises(ciel.DefinitionError, match="output= takes a type"):

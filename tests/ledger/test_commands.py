@@ -226,6 +226,13 @@ def test_an_edit_is_paid_and_both_versions_are_audited():
     assert re.search('"cents": 49,.*edited from.*4900', ciel("audit --tenant acme --table").stdout)
 
 
+def test_an_edit_can_clear_optional_text_and_the_hint_keeps_the_tools():
+    run_id, id = ask(PAY.replace('"cents"', '"zip": "10115", "cents"'))
+    done = ciel(f"approvals approve {id} --tenant acme --tools desk.py --set zip=null")
+    assert f"ciel resume {run_id} --tenant acme --tools desk.py" in done.stderr
+    assert "[4900, 15, None, []]" in resume(run_id).stdout
+
+
 def test_a_typo_in_an_edit_uses_up_no_approval():
     run_id, id = ask(PAY)
     approve = f"approvals approve {id} --tenant acme"

@@ -145,7 +145,7 @@ def format_of_stored(stored: Mapping[str, Any]) -> OutputFormat:
         if isinstance(kind, type) and (found := format_of_type(kind)).stored == stored:
             return found
     tool = _tool(stored["schema"])
-    binding = SchemaBinding(tool.spec, tool.callable_)
+    binding = SchemaBinding(tool.spec, tool.callable_, check_formats=True)
 
     def validate_object(wrapped: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         sent = binding.validate(read_arguments(wrapped[_KEY]))[0]
@@ -161,6 +161,9 @@ def with_output_tool(request: ChatRequest) -> ChatRequest:
     if messages and messages[0].role == "system":
         messages, text = messages[1:], f"{messages[0].content}\n\n{text}"
     messages = (ChatMessage("system", text), *messages)
+    if request.options.get("tool_choice") == "none":  # That must not rule out the answer too.
+        options = {key: value for key, value in request.options.items() if key != "tool_choice"}
+        request = attrs.evolve(request, tools=(), search=None, options=options)
     tools = (*request.tools, request.output)
     return attrs.evolve(request, messages=messages, tools=tools, output=None)
 

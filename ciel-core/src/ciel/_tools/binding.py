@@ -6,6 +6,8 @@ import abc
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from datetime import datetime, time
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -72,10 +74,12 @@ class SchemaBinding(Binding):
 
     needs_context = True
 
-    def __init__(self, spec: ToolSpec, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, spec: ToolSpec, function: Callable[..., Any], *, check_formats: bool = False
+    ) -> None:
         super().__init__(function)
         self._schema = schema = spec.parameters
-        self._compiled = _compile_once(spec)
+        self._compiled = _CompiledSchema(spec, True) if check_formats else _compile_once(spec)
         # Other keywords can declare properties too, and then the schema alone decides.
         open_ended = {
             "additionalProperties",
@@ -163,8 +167,8 @@ class SchemaBinding(Binding):
 
 
 class _CompiledSchema:
-    def __init__(self, spec: ToolSpec) -> None:
-        self.validator = _compile(spec)
+    def __init__(self, spec: ToolSpec, check_formats: bool = False) -> None:
+        self.validator = _compile(spec, check_formats)
         self.repairer = Repairer(spec.parameters)
 
 
@@ -177,7 +181,15 @@ def _compile_once(spec: ToolSpec) -> _CompiledSchema:
     return _compiled_schemas.get(key) or _compiled_schemas.setdefault(key, _CompiledSchema(spec))
 
 
-def _compile(spec: ToolSpec) -> Any:
+def _is_iso(kind: type[datetime | time], text: str) -> bool:
+    try:
+        kind.fromisoformat(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _compile(spec: ToolSpec, check_formats: bool) -> Any:
     import jsonschema_rs
 
     def never_fetch(uri: str) -> Any:
@@ -186,7 +198,11 @@ def _compile(spec: ToolSpec) -> Any:
     try:
         if spec.parameters["type"] != "object":
             raise ValueError("its type must be 'object'")
-        return jsonschema_rs.validator_for(spec.parameters, retriever=never_fetch)
+        options: dict[str, Any] = {}
+        if check_formats:  # JSON Schema demands a time zone, and pydantic does not.
+            formats = {"date-time": partial(_is_iso, datetime), "time": partial(_is_iso, time)}
+            options = {"validate_formats": True, "formats": formats}
+        return jsonschema_rs.validator_for(spec.parameters, retriever=never_fetch, **options)
     except Exception as error:
         raise DefinitionError(
             f"The parameters of the tool {spec.name!r} are not a usable JSON Schema: {error}"

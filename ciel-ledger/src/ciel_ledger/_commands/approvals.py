@@ -199,7 +199,9 @@ def _show_decision(setup: Setup, approval: Approval) -> None:
         ciel_cli.print_text(warning, err=True)
     if approval.run_id:
         tenant = ["--tenant", approval.tenant_id] if approval.tenant_id else []
-        command = shlex.join(["ciel", "resume", approval.run_id, *tenant])
+        tools = [word for file in setup.tool_files for word in ("--tools", str(file))]
+        tools += [word for name in setup.toolsets for word in ("--toolset", name)]
+        command = shlex.join(["ciel", "resume", approval.run_id, *tenant, *tools])
         lead = "To go on"
         if "temporal" in setup.config.plugins:  # Resuming here would ignore the task queues.
             lead = "A run on Temporal goes on by itself. For any other"

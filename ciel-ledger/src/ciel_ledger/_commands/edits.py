@@ -80,17 +80,21 @@ def _find_tool(setup: Setup, approval: Approval) -> Tool | None:
 
 def _read_value(text: str, current: object, schema: object) -> Any:
     """A value stays text where the parameter takes text, so that `zip=10115` is no number."""
-    if isinstance(current, str) or (current is None and _takes_text(schema)):
+    if text == "null" and _takes("null", schema):
+        return None
+    if isinstance(current, str) or (current is None and _takes("string", schema)):
         return text
     with contextlib.suppress(ValueError):
         return shared.read_json(text)
     return text
 
 
-def _takes_text(schema: object) -> bool:
+def _takes(kind: str, schema: object) -> bool:
     if not isinstance(schema, Mapping):
         return False
-    return "string" in schema.get("type", ()) or any(map(_takes_text, schema.get("anyOf", ())))
+    return kind in schema.get("type", ()) or any(
+        _takes(kind, each) for each in schema.get("anyOf", ())
+    )
 
 
 def _unknown_name(edits: Mapping[str, Any], known: list[str]) -> str | None:
