@@ -464,3 +464,13 @@ def test_settling_waits_for_a_short_outage_to_end(desk, journal, backlog_runs, m
     monkeypatch.setattr(asyncio, "sleep", end_the_outage)
     contextvars.Context().run(asyncio.run, journal.settle(call, ciel.ToolResult()))
     assert desk.outcomes() == ["ok"]
+
+
+def test_a_run_with_an_id_of_its_own_starts_once(ledger):
+    agent = ciel.Agent(provider=ScriptedProvider("Once."), plugins=[ledger])
+    assert agent.run("Go.", tenant_id="acme", run_id="order-7").run_id == "order-7"
+    with pytest.raises(ciel.runtime.RunConflict):
+        agent.run("Go.", tenant_id="acme", run_id="order-7")
+    assert agent.resume("order-7", tenant_id="acme").text == "Once."
+    with pytest.raises(TypeError, match="run_id= is text"):
+        agent.run("Go.", run_id=7)

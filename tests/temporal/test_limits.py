@@ -32,21 +32,19 @@ async def test_a_rate_is_waited_out_with_no_attempt_and_no_worker(url, build, se
 
 
 @pytest.mark.parametrize(
-    ("limits", "told", "can_renew"),
-    [({"tokens_per_day": 10}, "10 tokens a day", True), ({"usd_per_day": 5}, "no price", False)],
+    ("limits", "told"),
+    [({"tokens_per_day": 10}, "10 tokens a day"), ({"usd_per_day": 5}, "no price")],
 )
 async def test_a_budget_stops_a_run_until_it_is_resumed(
-    build, serving, address, caplog, monkeypatch, limits, told, can_renew
+    build, serving, address, caplog, limits, told
 ):
-    # Otherwise the day's budget would be waited for in the minute before midnight.
-    monkeypatch.setattr("ciel_temporal._attempts.LONGEST_LIMIT_WAIT", 0)
     tight, client, ledger = build(config={"limits": limits}, remember=True)
     loose, _, _ = build()
     async with serving(tight):
         with pytest.raises(ciel.LimitExceeded, match=told) as raised:
             await client.arun(plan(), **CHAT)
-    stopped, retry_after = raised.value.run, raised.value.retry_after
-    assert 0 <= retry_after <= 86_400 if can_renew else retry_after is None
+    stopped = raised.value.run
+    assert raised.value.retry_after is None  # No wait would make room for this request.
     assert (stopped.status, ledger.run(stopped.run_id).is_active) == ("interrupted", False)
     assert caplog.text.count(f"A step of the run {stopped.run_id} failed") == 1
     assert told.encode() not in await history_bytes(address, stopped.run_id)
@@ -67,6 +65,7 @@ async def test_a_limit_that_refuses_a_sub_agent_stops_the_run(build, serving, mo
         async with serving(tight):
             with pytest.raises(ciel.LimitExceeded) as raised:
                 await client.arun("Go.")
+        assert 0 <= raised.value.retry_after <= 60
         async with serving(loose):
             await client.aresume(raised.value.run.run_id)
             response = await client.aresult(raised.value.run.run_id)

@@ -22,7 +22,8 @@ from ciel_ledger._listings import check_filters, check_limit, equal_to, in_order
 from ciel_ledger._tables import JOINED, approvals, calls, hashed, one_tenant, owned_by
 from ciel_ledger._values import Approval, ApprovalClosed, Tenants, UnknownApproval
 
-_MASKS = ("[secret]", "**********")
+_NEW_SECRET = "[new secret]"
+_MASKS = ("[secret]", "**********", _NEW_SECRET)
 _LARGEST_EDIT = 2_000_000
 CallStatus = Literal["never_waited", "waiting", "went_on"]
 _ORDER = (approvals.c.requested_at, approvals.c.id)
@@ -112,7 +113,19 @@ def as_approval(tx: Transaction, row: sa.Row[Any]) -> Approval:
         begun = _identity.find_call(tx, row.tenant_id, row.key_hash)
         if row.status == "pending" or not (begun and begun.attempt):
             fields["status"] = "expired"
-    return Approval(**fields, edited_arguments=row.edits and row.arguments | row.edits)
+    return Approval(**fields, edited_arguments=row.edits and row.arguments | _masked_edits(row))
+
+
+def _masked_edits(row: sa.Row[Any]) -> dict[str, Any]:
+    """What replaces a secret is one too, and so is a value for a secret parameter."""
+    was_masked = (name for name, value in row.arguments.items() if _mask_in(value))
+    secret = {*was_masked, *(row.secret_names or ())}
+    return {name: _NEW_SECRET if name in secret else value for name, value in row.edits.items()}
+
+
+def _mask_in(value: object) -> str | None:
+    text = as_json_text(value)
+    return next((mask for mask in _MASKS if mask in text), None)
 
 
 def has_lapsed(tx: Transaction, row: sa.Row[Any]) -> bool:
@@ -140,6 +153,7 @@ def new_row(tx: Transaction, call: ciel.Call, ttl: timedelta) -> dict[str, Any]:
         "status": "pending",
         "tool": call.name,
         "arguments": call.masked_arguments,
+        "secret_names": sorted(call.tool.secret_parameters if call.tool else ()) or None,
         "user": context.user,
         "session_id": context.session_id,
         "run_id": call.run_id,
@@ -271,7 +285,7 @@ def _edits(row: sa.Row[Any], arguments: Mapping[str, Any] | None) -> dict[str, A
     for name, value in json.loads(text).items():
         if name in row.arguments and value == row.arguments[name]:
             continue
-        if mask := next((each for each in _MASKS if each in as_json_text(value)), None):
+        if mask := _mask_in(value):
             raise ValueError(
                 f"The new value of {name!r} holds {mask}, which would reach the tool as that "
                 "text. Leave this argument as it is, or deny the call."

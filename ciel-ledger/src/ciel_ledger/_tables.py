@@ -105,6 +105,7 @@ approvals = sa.Table(
     sa.Column("likeness", sa.Text),
     sa.Column("origin", sa.Text),
     sa.Column("edits", Json),  # It has the arguments that the approver changed.
+    sa.Column("secret_names", Json),  # An edit of one of these arguments is shown masked.
     # For a deferred result: what the tool gave to `Deferred`, and what was then supplied.
     sa.Column("data", Json),
     sa.Column("outcome", Json),

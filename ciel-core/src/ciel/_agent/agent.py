@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from typing import Any, Generic, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from typing_extensions import TypeForm
 
@@ -48,7 +48,11 @@ class ResumeOptions(TypedDict, total=False):
     deps: Any
 
 
-_RESUME_OPTIONS = (*ResumeOptions.__annotations__, "output")
+class TypedResumeOptions(ResumeOptions, total=False):
+    output: Any
+
+
+_RESUME_OPTIONS = tuple(TypedResumeOptions.__annotations__)
 
 
 @public("ciel")
@@ -121,19 +125,20 @@ class Agent(Closable, Generic[Output]):
     def run(
         self, prompt: Prompt, *, output: TypeForm[T], **options: Unpack[UntypedRunOptions]
     ) -> AgentResponse[T]: ...
-    def run(self, prompt: Prompt, **options: Any) -> AgentResponse[Any]:
+    def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AgentResponse[Any]:
         """Answer a prompt: text, or a list of text and `Media`.
 
         `tenant_id`, `user` and `roles` say who is calling. They fill each tool's `Context`, with
         `deps`, `session_id` and `metadata`. `history` is an earlier response's `messages`.
         `max_turns`, 10 by default, limits the model's replies. `output` and `remember` override
-        the agent's. `hide_errors` turns that key of the config on for this run.
+        the agent's. `hide_errors` turns that key of the config on for this run. With a `run_id`
+        that the run store already has, nothing starts and `RunConflict` is raised.
 
         An exception that ends the run, cancellation too, carries the run so far as `run`; under
         `asyncio.timeout` that exception is the `__cause__` of the `TimeoutError`.
         """
         check_options("Agent.run", options, RUN_OPTIONS)
-        return run_sync(self._driver.run(prompt, cast(RunOptions, options)))
+        return run_sync(self._driver.run(prompt, options))
 
     @overload
     async def arun(
@@ -143,10 +148,10 @@ class Agent(Closable, Generic[Output]):
     async def arun(
         self, prompt: Prompt, *, output: TypeForm[T], **options: Unpack[UntypedRunOptions]
     ) -> AgentResponse[T]: ...
-    async def arun(self, prompt: Prompt, **options: Any) -> AgentResponse[Any]:
+    async def arun(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AgentResponse[Any]:
         """The async version of `run`."""
         check_options("Agent.arun", options, RUN_OPTIONS)
-        return await self._driver.run(prompt, cast(RunOptions, options))
+        return await self._driver.run(prompt, options)
 
     def astream(
         self, prompt: Prompt, *, detailed: bool = False, **options: Unpack[RunOptions]
@@ -166,7 +171,7 @@ class Agent(Closable, Generic[Output]):
     def resume(
         self, run_id: str, *, output: TypeForm[T], **options: Unpack[ResumeOptions]
     ) -> AgentResponse[T]: ...
-    def resume(self, run_id: str, **options: Any) -> AgentResponse[Any]:
+    def resume(self, run_id: str, **options: Unpack[TypedResumeOptions]) -> AgentResponse[Any]:
         """Go on with a stored run that is waiting or was interrupted.
 
         The run keeps its user, its roles and its `output`, unless the last two are given. `deps`
@@ -183,7 +188,9 @@ class Agent(Closable, Generic[Output]):
     async def aresume(
         self, run_id: str, *, output: TypeForm[T], **options: Unpack[ResumeOptions]
     ) -> AgentResponse[T]: ...
-    async def aresume(self, run_id: str, **options: Any) -> AgentResponse[Any]:
+    async def aresume(
+        self, run_id: str, **options: Unpack[TypedResumeOptions]
+    ) -> AgentResponse[Any]:
         """The async version of `resume`."""
         check_options("Agent.aresume", options, _RESUME_OPTIONS)
         return await self._driver.resume(run_id, options)

@@ -69,8 +69,8 @@ class Driver:
         self, scope: Scope, run_id: str, prompt: str, max_turns: int
     ) -> AgentResponse:
         """Start a sub-agent's run, or go on with it if it is stored."""
-        options: RunOptions = {"max_turns": max_turns, "remember": False}
-        state = await self._steps.start(scope, prompt, options, run_id)
+        options: RunOptions = {"max_turns": max_turns, "remember": False, "run_id": run_id}
+        state = await self._steps.start(scope, prompt, options)
         if self._store:
             try:
                 await self._store.save(state, expected_version=None)

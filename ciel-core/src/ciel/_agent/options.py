@@ -22,6 +22,7 @@ class UntypedRunOptions(ScopeOptions, total=False):
     max_turns: int
     remember: bool | None
     hide_errors: bool
+    run_id: str | None
 
 
 class RunOptions(UntypedRunOptions, total=False):

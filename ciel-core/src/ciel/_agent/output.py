@@ -157,14 +157,14 @@ def format_of_stored(stored: Mapping[str, Any]) -> OutputFormat:
 def with_output_tool(request: ChatRequest) -> ChatRequest:
     """Return a request for a provider that cannot hold the model to `request.output` itself."""
     assert request.output
-    messages, text = request.messages, _USE_THE_TOOL
+    output, messages, text = request.output, request.messages, _USE_THE_TOOL
     if messages and messages[0].role == "system":
         messages, text = messages[1:], f"{messages[0].content}\n\n{text}"
     messages = (ChatMessage("system", text), *messages)
     if request.options.get("tool_choice") == "none":  # That must not rule out the answer too.
         options = {key: value for key, value in request.options.items() if key != "tool_choice"}
         request = attrs.evolve(request, tools=(), search=None, options=options)
-    tools = (*request.tools, request.output)
+    tools = (*request.tools, output)
     return attrs.evolve(request, messages=messages, tools=tools, output=None)
 
 

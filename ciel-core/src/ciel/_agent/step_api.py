@@ -33,13 +33,11 @@ class Steps:
     def __init__(self, runner: StepRunner) -> None:
         self._runner = runner
 
-    async def start(
-        self, prompt: Prompt, *, run_id: str | None = None, **options: Unpack[RunOptions]
-    ) -> RunState:
+    async def start(self, prompt: Prompt, **options: Unpack[RunOptions]) -> RunState:
         """The first state of a run. An unknown tenant, or one with broken settings, raises."""
         check_options("Steps.start", options, RUN_OPTIONS)
         scope = await self._runner.pipeline.open_scope(options)
-        state = await self._runner.start(scope, prompt, options, run_id)
+        state = await self._runner.start(scope, prompt, options)
         with telemetry.run_span(scope, None) as span:
             return traced(state, span)
 

@@ -88,14 +88,14 @@ class StepRunner:
 
     # Starting and ending
 
-    async def start(
-        self, scope: Scope, prompt: Prompt, options: RunOptions, run_id: str | None = None
-    ) -> RunState:
+    async def start(self, scope: Scope, prompt: Prompt, options: RunOptions) -> RunState:
         max_turns = options.get("max_turns", 10)
         if not isinstance(max_turns, int) or max_turns < 1:
             raise ValueError(f"max_turns must be at least 1, not {max_turns!r}.")
         scope.tenant.check_settings()
-        run_id, scope.metadata = run_id or new_id(), dict(scope.metadata or ())
+        run_id, scope.metadata = options.get("run_id") or new_id(), dict(scope.metadata or ())
+        if not isinstance(run_id, str):
+            raise TypeError(f"run_id= is text, not {run_id!r:.100}.")
         if scope.outer is None:  # A sub-agent's calls belong to the outermost run.
             scope.run_id = run_id
         kind, scope.hide_errors = options.get("output"), bool(options.get("hide_errors"))

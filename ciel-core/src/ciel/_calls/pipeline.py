@@ -435,7 +435,7 @@ class Pipeline:
             record.continue_as(decision.idempotency_key)
         if decision.arguments and record.phase is not Phase.ENDED:
             record.edits = decision.arguments
-            record.approval["edited_arguments"] = record.encode(dict(decision.arguments)).data
+            record.approval["edited_arguments"] = record.masked(decision.arguments)
             return record.fail("in_progress", "The call starts again, with edited arguments.")
         return None
 

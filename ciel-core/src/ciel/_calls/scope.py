@@ -315,8 +315,10 @@ class CallRecord:
         """Return the call as middleware, approvers, the journal and observers see it."""
         if self._call is None:
             sent, arguments = self.sent, self.arguments
+            is_raw = False
             if sent is None or arguments is None:  # It was refused before validation.
                 sent = arguments = _read_if_possible(self.given)
+                is_raw = True
             self._call = Call(
                 self.tool.spec if self.tool else ToolSpec(self._name().strip() or "(unnamed)"),
                 arguments,
@@ -328,7 +330,19 @@ class CallRecord:
                 edited_from=self.edited_from,
                 sent=sent,
             )
+            if is_raw and self.tool and self.tool.secret_parameters:
+                vars(self._call)["_masked"] = self.masked(sent)
         return self._call
+
+    def masked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Mask arguments that are not validated, and in which a secret is still plain text."""
+        shown = dict(arguments)
+        if self.tool and (secret := self.tool.secret_parameters):
+            # An unknown name may be a secret's, misspelt.
+            harmless = self.tool.spec.parameters["properties"].keys() - secret
+            shown = {name: shown[name] if name in harmless else "**********" for name in shown}
+        masked: dict[str, Any] = Encoder(self.scope.mask, every_field=True).encode(shown)
+        return masked
 
     def encode(self, value: Any, encoder: Encoder | None = None) -> ToolResult:
         """Mask, encode and cap a plain value or a `ToolResult`, as this call's result."""

@@ -1,11 +1,9 @@
 """The tables `[limits]` and `[prices]`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
@@ -32,7 +30,7 @@ class ToolboxLimits:
     calls_per_tenant: int = 64
 
     @classmethod
-    def of(cls, table: Mapping[str, Any]) -> ToolboxLimits:
+    def of(cls, table: Mapping[str, Any]) -> Self:
         return cls(**{key: table[key] for key in _TOOLBOX_KEYS if key in table})
 
 
@@ -49,7 +47,7 @@ class Limits:
     tokens_per_day: int | None = None
     requests_per_minute: int | None = None
     calls_per_minute: int | None = None
-    per_user: Limits | None = None
+    per_user: "Limits | None" = None
 
 
 def sets_any(limits: Limits | None, *names: str) -> bool:
@@ -82,7 +80,7 @@ def metered_limits(tables: Iterable[Mapping[str, Any]]) -> Limits | None:
     return Limits(**own, per_user=Limits(**per_user) if per_user else None)
 
 
-def read_limits(written: object, location: Location, *, is_top_level: bool) -> dict[str, Any]:
+def read_limits(written: object, location: "Location", *, is_top_level: bool) -> dict[str, Any]:
     """Check a table `limits`, and return it with its dollars as `Decimal`."""
     keys = (*_METERED, "calls_per_reply", "per_user", *(_TOOLBOX_KEYS if is_top_level else ()))
     table = dict(location.table(written, keys))
@@ -90,7 +88,7 @@ def read_limits(written: object, location: Location, *, is_top_level: bool) -> d
     return _numbers(table, location) | {"per_user": _numbers(per_user, location / "per_user")}
 
 
-def read_prices(written: object, location: Location) -> dict[str, Price]:
+def read_prices(written: object, location: "Location") -> dict[str, Price]:
     """Check the table `prices`, which gives each model's dollars per million tokens."""
     prices: dict[str, Price] = {}
     for model, given in location.table(written).items():
@@ -105,7 +103,7 @@ def read_prices(written: object, location: Location) -> dict[str, Price]:
     return prices
 
 
-def _numbers(table: Mapping[str, Any], location: Location) -> dict[str, Any]:
+def _numbers(table: Mapping[str, Any], location: "Location") -> dict[str, Any]:
     numbers: dict[str, Any] = {}
     for name, value in table.items():
         lowest = _LOWEST.get(name, 0)
@@ -117,7 +115,7 @@ def _numbers(table: Mapping[str, Any], location: Location) -> dict[str, Any]:
     return numbers
 
 
-def _dollars(value: Any, location: Location) -> Decimal:
+def _dollars(value: Any, location: "Location") -> Decimal:
     if type(value) not in (int, float, Decimal) or not math.isfinite(value) or value < 0:
         raise location.error("expected dollars as a number of at least 0, such as 2.50.")
     return Decimal(str(value))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ciel._values.arguments import InvalidArguments, preview
 from ciel._values.names import did_you_mean
-from ciel._values.schema import Schema
+from ciel._values.schema import Schema, secret_properties
 
 _MOST_SHOWN = 8
 
@@ -18,6 +18,7 @@ class Problem(NamedTuple):
 
     path: Sequence[str | int]
     text: str
+    got: str = ""
 
 
 def missing(path: Sequence[str | int]) -> Problem:
@@ -25,7 +26,7 @@ def missing(path: Sequence[str | int]) -> Problem:
 
 
 def wrong(path: Sequence[str | int], value: Any, reason: str) -> Problem:
-    return Problem(path, f"got {preview(value)}. {reason[:400].rstrip('.')}")
+    return Problem(path, reason[:400], preview(value))
 
 
 def unknown(path: Sequence[str | int], schema: Schema) -> Problem:
@@ -41,7 +42,9 @@ def refusal(problems: Iterable[Problem], schema: Schema) -> InvalidArguments:
     """An error that names each parameter, what came, and what is allowed."""
     shown = list(islice(problems, _MOST_SHOWN + 1))
     lines = ["The tool did not run, because of its arguments:"]
-    for path, text in shown[:_MOST_SHOWN]:
+    secret = secret_properties(schema)
+    for path, reason, got in shown[:_MOST_SHOWN]:
+        text = reason if not got or (path and path[0] in secret) else f"got {got}. {reason}"
         line = f"- {'.'.join(map(str, path))[:120] or 'arguments'}: {text.rstrip('.')}."
         allowed = schema.get("properties", {}).get(path[0]) if len(path) == 1 else None
         if isinstance(allowed, dict) and "$ref" not in allowed:

@@ -23,7 +23,7 @@ from ciel._values.encoding import Encoder, digest_of
 from ciel._values.errors import DefinitionError
 from ciel._values.markers import hookimpl, public
 from ciel._values.names import did_you_mean
-from ciel._values.schema import Schema
+from ciel._values.schema import Schema, secret_properties
 from ciel._values.spec import ToolSpec
 
 P = ParamSpec("P")
@@ -81,6 +81,11 @@ class Tool:
     def output_schema(self) -> Schema | None:
         """The JSON Schema of a function's return hint, where it has one."""
         return self._binding.output_schema
+
+    @property
+    def secret_parameters(self) -> frozenset[str]:
+        """The parameters that are or hold a `SecretStr`."""
+        return secret_properties(self.spec.parameters)
 
     def validate(self, arguments: Mapping[str, Any]) -> None:
         """Raise a `ValueError` that says why the tool would refuse these arguments, if it would."""

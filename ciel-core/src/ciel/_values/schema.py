@@ -46,6 +46,24 @@ def map_schema(schema: Mapping[str, Any], change: Callable[[Schema], Schema]) ->
     return change(copy)
 
 
+def secret_properties(schema: Mapping[str, Any]) -> frozenset[str]:
+    """Return the properties that are or hold a password, as a `SecretStr` is described."""
+
+    def holds_secret(node: Any, seen: set[str]) -> bool:
+        if isinstance(node, list):
+            return any(holds_secret(item, seen) for item in node)
+        if not isinstance(node, Mapping):
+            return False
+        if isinstance(reference := node.get("$ref"), str) and reference not in seen:
+            seen.add(reference)
+            if holds_secret(schema.get("$defs", {}).get(reference.rpartition("/")[2]), seen):
+                return True
+        return node.get("format") == "password" or holds_secret(list(node.values()), seen)
+
+    properties = schema.get("properties", {})
+    return frozenset(name for name, each in properties.items() if holds_secret(each, set()))
+
+
 def object_schema(written: Mapping[str, Any] | None) -> Schema:
     """The schema of a tool's arguments, from a full schema, bare properties or nothing."""
     if written and "type" not in written and all(v in _TYPE_NAMES for v in written.values()):

@@ -18,7 +18,7 @@ _NEW_COLUMNS = {
     "ciel_runs": ("parent_run_id", "prompt", "usage"),
     "ciel_approvals": (
         *("call_key", "joins", "tool_call_id", "root_hash"),
-        *("likeness", "origin", "edits", "data", "outcome"),
+        *("likeness", "origin", "edits", "secret_names", "data", "outcome"),
     ),
     "ciel_audit": ("requested_arguments", "tool_call_id", "parent_key"),
 }
