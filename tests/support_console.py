@@ -86,6 +86,8 @@ class Desk(ChatProvider):
         @ciel.tool(approval=True)
         def refund(order: int, dollars: Annotated[int, pydantic.Field(ge=1)], note: str = ""):
             """Pay money back for an order."""
+            if order == 503:
+                raise ciel.ToolUnavailable("The bank is closed.")
             self.paid.append((order, dollars, note))
             return f"Paid back ${dollars}."
 

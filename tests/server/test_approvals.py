@@ -2,10 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pydantic
 import pytest
 
 import ciel
-from support_server import Planner, plan, refund_of, tools_in, until
+from ciel.testing import ScriptedProvider, tool_call
+from support_server import SECRET, Planner, plan, refund_of, tools_in, until
 
 
 def inbox(person, **query):
@@ -283,3 +285,60 @@ def test_a_repeated_request_shares_its_approval_and_both_turns_go_on(desk):
     desk.ana.turn(first, "done")
     desk.ana.turn(second, "done")
     assert len(desk.effects()) == 1
+
+
+def test_a_secret_that_an_approver_types_reaches_only_the_tool(open_desk):
+    @ciel.tool(approval=True)
+    def unlock(door: int, pin: pydantic.SecretStr | None = None) -> bool:
+        return pin.get_secret_value() == SECRET
+
+    desk = open_desk(tools=[unlock])
+    approver = desk.person("amy", "approver", "auditor")
+    for session, call in enumerate(
+        [("charge", {"card": "old", "cents": 5}), ("unlock", {"door": 1})]
+    ):
+        run_id, id = desk.ana.ask(call, session)
+        name = "card" if call[0] == "charge" else "pin"
+        decided = approver.post(f"/api/approvals/{id}/approve", arguments={name: SECRET})
+        assert decided["edited_arguments"][name] == "[new secret]"
+        turn = desk.ana.turn(run_id, "done")
+        assert SECRET not in str([turn, approver.get(f"/api/approvals/{id}")])
+    assert (desk.effects("charge")[0]["card"], turn["parts"][1]["output"][-4:]) == (SECRET, "true")
+    assert SECRET not in str(
+        [approver.get("/api/audit"), list(desk.ledger.export(tenant_id="acme"))]
+    )
+
+
+@pytest.mark.parametrize("given", [{"card": SECRET}, {"crad": SECRET}, {"card": [SECRET, 1]}])
+def test_others_do_not_see_the_secret_of_an_invalid_call(desk, given):
+    run_id = desk.ana.say(plan(("charge", given | {"cents": "many"})))["run_id"]
+    call = desk.auditor.turn(run_id)["parts"][1]
+    assert (call["error_kind"], call["arguments"]["cents"]) == ("invalid_arguments", "many")
+    assert SECRET not in str([call, desk.auditor.get("/api/audit")])
+
+
+def test_a_call_of_a_tool_that_only_a_sub_agent_has_can_be_edited(open_desk):
+    @ciel.tool(approval=True)
+    def credit(cents: int) -> int:
+        return cents
+
+    model = ScriptedProvider(tool_call(credit, cents=90), "Credited.")
+    billing = ciel.Agent(provider=model, tools=[credit]).as_tool(
+        name="billing", description="Pays."
+    )
+    desk = open_desk(tools=[billing])
+    run_id, id = desk.ana.ask(("billing", {"prompt": "Credit it."}))
+    approver, path = desk.person("amy", "approver"), f"/api/approvals/{id}/approve"
+    for wrong in ({"cents": "few"}, {"cnets": 40}):
+        approver.post(path, 422, arguments=wrong)
+    approver.post(path, arguments={"cents": 40})
+    desk.ana.turn(run_id, "done")
+    assert model.requests[1].messages[-1].content.endswith("\n40")
+
+
+def test_only_its_user_takes_a_request_back(desk):
+    run_id, id = desk.ana.ask(refund_of())
+    desk.auditor.post(f"/api/runs/{run_id}/cancel", 403)
+    desk.ana.post(f"/api/runs/{run_id}/cancel", 204)
+    assert "took the request back" in desk.ana.turn(run_id, "done")["parts"][-1]["text"]
+    desk.manager.post(f"/api/approvals/{id}/approve", 409)

@@ -146,7 +146,11 @@ def test_only_its_user_stops_a_run(desk):
     desk.bob.post(f"/api/runs/{run_id}/cancel", 404)
     desk.auditor.post(f"/api/runs/{run_id}/cancel", 403)
     desk.ana.post(f"/api/runs/{run_id}/cancel", 204)
-    assert desk.ana.turn(run_id)["error"]["code"] == "cancelled"
+    stopped = desk.ana.turn(run_id)
+    assert (stopped["error"]["code"], stopped["parts"][-1]["status"]) == (
+        "cancelled",
+        "interrupted",
+    )
     desk.ana.post(f"/api/runs/{run_id}/cancel", 409)
     assert desk.ana.say("next")["status"] == "done"
 

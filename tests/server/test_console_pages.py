@@ -14,6 +14,7 @@ from ciel.testing import tool_call
 from ciel_server._console import chat, forms, runs
 from ciel_server._pages import Pages
 from support_console import HOSTILE, PEOPLE, REFUND, Desk, Person, desk_app
+from support_server import until
 
 SECTIONS = ["/chat", "/inbox", "/runs", "/usage", "/tools"]
 PARCEL = {
@@ -164,6 +165,16 @@ def test_a_repeat_of_a_call_that_still_waits_is_pointed_out(shop):
     shop.customer.ask(tool_call("ask_billing", prompt=REFUND), session="both")
     _, second = shop.customer.ask(tool_call("refund", order=1042, dollars=49), session="both")
     assert "Approving both runs it twice." in words(shop.manager.get(f"/inbox/{second}"))
+
+
+def test_an_approved_call_that_could_not_run_says_so(shop):
+    _, id = shop.customer.ask(tool_call("refund", order=503, dollars=1), session="down")
+    shop.manager.post(f"/api/approvals/{id}/approve")
+    for page in (
+        lambda: shop.manager.get(f"/inbox/{id}"),
+        lambda: shop.customer.get("/chat", session="down"),
+    ):
+        assert until(lambda page=page: "its tool is busy or out of reach" in words(page()))
 
 
 def test_invisible_characters_in_arguments_are_spelled_out(shop):

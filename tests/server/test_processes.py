@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,6 +148,13 @@ def test_two_processes_on_postgresql_pay_once_and_see_each_others_work(http, tmp
 def test_restore_is_refused_on_temporal(open_desk):
     with pytest.raises(ciel.ConfigError, match="restore="):
         open_desk(app={"restore": lambda stored: stored}, temporal={"address": "127.0.0.1:1"})
+
+
+def test_a_message_gets_503_while_temporal_is_out_of_reach(open_desk):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        desk = open_desk(temporal={"address": f"127.0.0.1:{closed.getsockname()[1]}"})
+        desk.ana.post("/api/sessions/s/messages", 503, text="Hi")
 
 
 def test_on_temporal_the_workers_run_everything(open_desk, tmp_path):

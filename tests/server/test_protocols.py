@@ -1,5 +1,6 @@
 """AG-UI and the AI SDK's protocol, on the wire. test_real_clients.py has their own clients."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,6 +156,42 @@ def test_a_message_that_is_sent_again_is_answered_once(desk, protocol):
     assert len(desk.ana.get("/api/runs")["items"]) == 3
 
 
+def test_an_earlier_message_that_is_sent_again_repeats_no_call(desk, protocol):
+    call, release = desk.gate()
+    release()
+    desk.ana.chunks(protocol.path, protocol.saying(plan(call)))
+    from_the_console = desk.ana.say(plan(call))["run_id"]
+    desk.ana.say("Later.")
+    for id in ("m1", f"{from_the_console}-prompt"):
+        desk.ana.chunks(protocol.path, protocol.saying(plan(call), id=id))
+    assert len(desk.effects("slow")) == 2
+    theirs = desk.bob.chunks(protocol.path, protocol.saying("Hi", id=f"{from_the_console}-prompt"))
+    assert protocol.text(theirs) == "You said: Hi"
+
+
+def test_a_message_that_two_servers_get_at_once_is_answered_once(open_desk, protocol, monkeypatch):
+    async def not_stored_yet(*_):
+        return None
+
+    monkeypatch.setattr("ciel_server._chat.protocol.Chat.repeated_turn", not_stored_yet)
+    for desk in (open_desk(), open_desk()):
+        chunks = desk.ana.chunks(protocol.path, protocol.saying("Hi"))
+        assert protocol.text(chunks) == "You said: Hi"
+    assert len(desk.ana.get("/api/runs")["items"]) == 1
+
+
+def test_a_queued_message_that_is_sent_again_is_answered_once(open_desk, protocol):
+    one, other = open_desk(), open_desk()
+    call, release = one.gate()
+    one.ana.send(plan(call))
+    with contextlib.ExitStack() as streams:
+        for desk in (one, one, other):
+            last = streams.enter_context(desk.ana.stream(protocol.path, protocol.saying("Hi")))
+        release()
+        assert protocol.text([data for _, data in last]) == "You said: Hi"
+    assert len(one.ana.get("/api/runs")["items"]) == 2
+
+
 def test_sending_a_message_again_retries_its_failed_run(open_desk, protocol):
     desk = open_desk()
     (desk.folder / "outage").touch()
@@ -229,5 +266,13 @@ def test_an_empty_conversation_has_nothing_to_catch_up_on(desk):
 def test_an_earlier_answer_is_not_regenerated(desk):
     for id in ("m1", "m2"):
         desk.ana.chunks("/ai-sdk", AiSdk().saying("Hi", id=id))
-    again = AiSdk().saying("Hi") | {"trigger": "regenerate-message", "messageId": "a1"}
-    desk.ana.post("/ai-sdk", 409, **again)
+    again = {"trigger": "regenerate-message", "messageId": "a1"}
+    desk.ana.chunks("/ai-sdk", AiSdk().saying("Hi") | again)
+    desk.ana.post("/ai-sdk", 409, **AiSdk().saying("Hi", id="unknown") | again)
+    assert len(desk.ana.get("/api/runs")["items"]) == 2
+
+
+def test_a_reloaded_chat_that_only_waits_is_asked_no_question(desk):
+    desk.ana.ask(refund_of())
+    for wait, state in [("false", "approval-requested"), ("true", "input-available")]:
+        assert desk.ana.get("/ai-sdk/s/messages", wait=wait)[-1]["parts"][-1]["state"] == state

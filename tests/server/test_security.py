@@ -282,7 +282,7 @@ def test_others_see_neither_a_pasted_secret_nor_why_a_toolset_is_down(open_desk)
     class Keys(ciel.Settings):
         key: pydantic.SecretStr
 
-    async def discover(ctx):
+    async def discover():
         raise RuntimeError("10.0.0.7 refused the connection")
 
     bank = ciel.Toolset("bank", settings=Keys, discover=discover)

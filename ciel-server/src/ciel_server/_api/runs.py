@@ -72,8 +72,12 @@ async def read_run(exchange: Exchange, run_id: str) -> shapes.RunDetail:
 
 
 async def cancel_run(exchange: Exchange, run_id: str, body: Nothing) -> None:
-    """Stop one of the caller's own runs. It can be resumed."""
-    await exchange.service.runner.cancel(await _own(exchange, run_id))
+    """Stop one of the caller's own runs, which can be resumed, or take back what it waits for."""
+    service, run = exchange.service, await _own(exchange, run_id)
+    if service.transcript.status(run) == "waiting" and not service.runner.is_on_temporal:
+        await service.decisions.take_back(exchange.caller, run_id)
+    else:
+        await service.runner.cancel(run)
 
 
 async def resume_run(exchange: Exchange, run_id: str, body: Nothing) -> shapes.Turn:

@@ -120,7 +120,7 @@ class CallPart(TypedDict):
     id: str
     tool: str
     arguments: Mapping[str, Any] | None
-    status: Literal["running", "waiting", "ok", "error"]
+    status: Literal["running", "waiting", "interrupted", "ok", "error"]
     error_kind: str | None
     output: str | None
     attachments: list[Attachment]

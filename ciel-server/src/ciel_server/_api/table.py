@@ -32,7 +32,7 @@ ENDPOINTS = [
     _get("/ai-sdk/{session_id}/stream", ai_sdk.replay_ai_sdk,
          query=ChatQuery, returns=EVENT_STREAM),
     _get("/ai-sdk/{session_id}/messages", ai_sdk.read_ai_sdk_messages,
-         returns=list[dict[str, Any]]),
+         query=ChatQuery, returns=list[dict[str, Any]]),
 
     _get("/api/sessions", sessions.list_sessions,
          query=sessions.SessionsQuery, returns=Page[shapes.Session]),

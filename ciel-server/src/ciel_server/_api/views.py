@@ -98,7 +98,7 @@ class _TurnView:
             "id": call.id,
             "tool": call.tool,
             "arguments": arguments,
-            "status": call.status,
+            "status": self._turn.status_of(call),
             "error_kind": result.error_kind if result else None,
             "output": call.output,
             "attachments": self._attachments(result.media) if result and not is_nested else [],

@@ -84,7 +84,7 @@ async def run_ag_ui(exchange: Exchange, query: ChatQuery, body: AgUiRequest) -> 
     if message and not repeated:
         turns.append(await chat.start(message))
     elif not turns:
-        if (newest := repeated or await chat.newest_turn()) is None:
+        if (newest := await chat.newest_turn()) is None:
             return EventStream.of(opening + "".join(writer.finish_with(None)))
         turns.append(newest)
         # The snapshot drops whatever the client has of that turn, which is then sent whole.

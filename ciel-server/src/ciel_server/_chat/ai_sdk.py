@@ -89,13 +89,15 @@ async def replay_ai_sdk(exchange: Exchange, session_id: str, query: ChatQuery) -
     return _stream(chat, writer, turn, query, message_id=turn.run_id)
 
 
-async def read_ai_sdk_messages(exchange: Exchange, session_id: str) -> list[dict[str, Any]]:
+async def read_ai_sdk_messages(
+    exchange: Exchange, session_id: str, query: ChatQuery
+) -> list[dict[str, Any]]:
     """Read a chat's latest messages as `UIMessage`s, with which to start `useChat`."""
     chat = Chat(exchange.service, exchange.caller, session_id)
     writer, messages = _AiSdkWriter(exchange.service, exchange.caller), []
     for turn in await chat.history():
         messages.append(_user_message(turn, base_of(exchange.request)))
-        if parts := list(writer.parts_of(turn)):
+        if parts := list(writer.parts_of(turn, wait=query.wait)):
             messages.append({"id": turn.run_id, "role": "assistant", "parts": parts})
     return messages
 
@@ -199,9 +201,9 @@ class _AiSdkWriter(Writer):
         yield event({"type": "error", "errorText": error.message})
         yield _DONE
 
-    def parts_of(self, turn: Turn) -> Iterator[dict[str, Any]]:
+    def parts_of(self, turn: Turn, *, wait: bool) -> Iterator[dict[str, Any]]:
         """Yield the parts that a client has once it has read the turn's stream."""
-        questions, step = self._questions(turn), None
+        questions, step = {} if wait else self._questions(turn), None
         for part in turn.parts:
             if part.step != step:
                 step = part.step

@@ -19,7 +19,7 @@ from ciel_server._http.responses import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from ciel_server._refusals import Refusal, not_found, refusal_for
 from ciel_server._runs.decisions import Decision
 from ciel_server._runs.runner import Message
-from ciel_server._runs.turn import Call, Conversation, Text, Turn
+from ciel_server._runs.turn import PROMPT_SUFFIX, Call, Conversation, Text, Turn
 from ciel_server._service import Service
 
 HISTORY_TURNS = 50
@@ -157,10 +157,29 @@ class Chat:
 
     async def repeated_turn(self, message: Message) -> Turn | None:
         """If the client has sent this message before, return its turn, resumed if interrupted."""
-        turn = await self.newest_turn()
-        if turn is None or not message.began(turn):
+        service, id = self.service, message.id or ""
+        is_named_here = id.endswith(PROMPT_SUFFIX)  # It came with the history, without an id.
+        named_after = [id.removesuffix(PROMPT_SUFFIX)] if is_named_here else []
+        for run_id in filter(None, [message.run_id(self.conversation), *named_after]):
+            if turn := await self._turn_of(run_id, message):
+                break
+        else:
+            # A client that has reloaded a prompt has it with its secrets masked.
+            turn = await self.newest_turn()
+            if turn is None or not message.began(turn):
+                return None
+        turn = await service.resumer.for_its_user(turn, self.caller)
+        return await service.runner.try_again(turn, self.caller)
+
+    async def _turn_of(self, run_id: str, message: Message) -> Turn | None:
+        try:
+            run = await self.service.ledger.arun(run_id, tenant_id=self.caller.tenant_id)
+        except ciel.UnknownRun:
             return None
-        return await self.service.runner.try_again(turn, self.caller)
+        if (run.tenant_id, run.user, run.session_id) != self.conversation:
+            return None
+        turn = await self.service.transcript.turn(run)
+        return turn if message.began(turn) else None
 
     async def start(self, message: Message) -> Turn:
         return await self.service.runner.start(self.caller, self.session_id, message)

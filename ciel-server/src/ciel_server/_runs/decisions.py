@@ -1,5 +1,6 @@
 """Deciding an approval or a deferred result on behalf of a caller."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -73,11 +74,44 @@ class Decisions:
         self._changes.approval_changed(decided)
         return decided
 
+    async def take_back(self, caller: ciel.Caller, run_id: str) -> None:
+        """Deny what a caller's own run waits for. That needs no role."""
+        by, reason = caller.user or "(no user)", "The user took the request back."
+        for entry in await self._ledger.apending(tenant_id=caller.tenant_id, run_id=run_id):
+            denied = await self._ledger.adeny(
+                entry.id, tenant_id=caller.tenant_id, by=by, reason=reason
+            )
+            await self._resumer.after_decision(denied)
+            self._changes.approval_changed(denied)
+
     async def _check_edit(self, approval: Approval, arguments: Mapping[str, Any]) -> None:
         """Refuse a bad edit now, because a decision cannot be taken back."""
         if (tool := await self.tool_of(approval)) is None:
-            raise Refusal(409, "The tool is out of reach, so an edit cannot be checked just now.")
-        try:
-            tool.validate({**approval.arguments, **arguments})
-        except ValueError as error:
-            raise Refusal(422, str(error)) from None
+            if await self._toolbox.afaults(tenant_id=approval.tenant_id):
+                raise Refusal(409, "A toolset is out of reach, so an edit cannot be checked now.")
+            _check_types(approval.arguments, arguments)
+            return
+        problem = _problem(tool, {**approval.arguments, **arguments})
+        # A masked secret may be what the tool refuses, and it keeps its real value.
+        if problem and problem != _problem(tool, approval.arguments):
+            raise Refusal(422, problem)
+
+
+def _problem(tool: Tool, arguments: Mapping[str, Any]) -> str | None:
+    """Word the tool's refusal for a person. It was written for a model."""
+    try:
+        tool.validate(arguments)
+    except ValueError as error:
+        faults = re.findall(r"^- (.*?)(?: Allowed: .*)?$", str(error), re.MULTILINE)
+        return " ".join(faults) or str(error)
+    return None
+
+
+def _check_types(requested: Mapping[str, Any], edits: Mapping[str, Any]) -> None:
+    """Check what can be checked without the tool, which only a sub-agent may have."""
+    for name, value in edits.items():
+        if name not in requested:
+            raise Refusal(422, f"The call has no argument {name!r:.100}.")
+        old, new = type(requested[name]), type(value)
+        if requested[name] is not None and new is not old and (old, new) != (float, int):
+            raise Refusal(422, f"{name} must keep its type.")

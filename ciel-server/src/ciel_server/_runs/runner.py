@@ -14,7 +14,7 @@ import attrs
 import ciel
 from ciel import events
 from ciel.providers import ProviderError
-from ciel.runtime import ChatMessage
+from ciel.runtime import ChatMessage, RunConflict
 from ciel_ledger import Ledger, Run
 from ciel_server._http.limits import Limiter
 from ciel_server._refusals import STOPPED, Refusal, not_found, refusal_for
@@ -43,6 +43,12 @@ class Message:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.text.encode()).hexdigest()[:32]
+
+    def run_id(self, conversation: Conversation) -> str | None:
+        """Name the run after the message, so that the ledger refuses to begin it twice."""
+        if not self.id:
+            return None
+        return hashlib.sha256(ascii([conversation, self.id, self.digest]).encode()).hexdigest()[:32]
 
     def began(self, turn: Turn) -> bool:
         """Tell whether this is the turn's prompt again. A stored prompt may have been masked."""
@@ -79,14 +85,18 @@ class Runner:
     _jobs: dict[Hashable, _Job] = attrs.field(factory=dict, init=False)
     is_draining: bool = attrs.field(default=False, init=False)
 
+    @property
+    def is_on_temporal(self) -> bool:
+        return self._temporal is not None
+
     async def start(self, caller: ciel.Caller, session_id: str, message: Message) -> Turn:
-        """Begin a run, and return its turn. The same message, sent twice at once, begins one."""
+        """Begin a run, and return its turn. A message begins one, however often it is sent."""
         conversation = (caller.tenant_id, caller.user, session_id)
         key = (conversation, message.id, message.digest) if message.id else object()
         if (job := self._jobs.get(key)) is None:
             self._limiter.message_rate.take(caller)
             job = self._spawn(
-                key, caller, lambda job: self._start(job, caller, conversation, message)
+                key, caller, lambda job: self._start_once(job, caller, conversation, message)
             )
         return await job.turn_once_begun()
 
@@ -111,7 +121,8 @@ class Runner:
 
     async def cancel(self, run: Run) -> None:
         if self._temporal:
-            await self._temporal.client.acancel(run.run_id, tenant_id=run.tenant_id)
+            with self._temporal.refusing_outages():
+                await self._temporal.client.acancel(run.run_id, tenant_id=run.tenant_id)
         elif job := self._job_of(run):
             job.task.cancel()
             await asyncio.wait([job.task], timeout=_SETTLE_SECONDS)
@@ -169,6 +180,17 @@ class Runner:
                     job.turn.status, job.turn.error = "interrupted", job.error
                 self._release(job.turn)
 
+    async def _start_once(
+        self, job: _Job, caller: ciel.Caller, conversation: Conversation, message: Message
+    ) -> None:
+        try:
+            await self._start(job, caller, conversation, message)
+        except RunConflict:  # Another process has just been sent the same message.
+            if job.turn or not (run_id := message.run_id(conversation)):
+                raise
+            run = await self._ledger.arun(run_id, tenant_id=caller.tenant_id)
+            job.turn = await self._transcript.stored(run)
+
     async def _start(
         self, job: _Job, caller: ciel.Caller, conversation: Conversation, message: Message
     ) -> None:
@@ -181,12 +203,14 @@ class Runner:
             "session_id": conversation[2],
             "metadata": {METADATA_KEY: note | {"has_deps": caller.deps is not None}},
             "max_turns": self._max_turns,
+            "run_id": message.run_id(conversation),
             "remember": True,
             "hide_errors": True,
         }
         prompt: Any = [message.text, *message.media] if message.media else message.text
         if self._temporal:
-            run_id = await self._temporal.client.astart(prompt, **options)
+            with self._temporal.refusing_outages():
+                run_id = await self._temporal.client.astart(prompt, **options)
             run = await self._ledger.arun(run_id, tenant_id=caller.tenant_id)
             job.turn = await self._transcript.stored(run)
             return
@@ -212,9 +236,10 @@ class Runner:
             return
         caller = caller or await self._requester_of(turn)
         if self._temporal:
-            await self._temporal.client.aresume(
-                run.run_id, tenant_id=run.tenant_id, roles=caller.roles
-            )
+            with self._temporal.refusing_outages():
+                await self._temporal.client.aresume(
+                    run.run_id, tenant_id=run.tenant_id, roles=caller.roles
+                )
             turn.status = "running"
             return
         self._hold(job, turn)

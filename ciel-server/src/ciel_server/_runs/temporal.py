@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
 import ciel
 import ciel_temporal
@@ -18,6 +20,14 @@ class TemporalRuns:
         if not isinstance(client, ciel_temporal.Client | None):
             raise TypeError(f"temporal= is a ciel_temporal.Client, not {type(client).__name__}.")
         self.client = client or ciel_temporal.Client(agent)
+
+    @contextlib.contextmanager
+    def refusing_outages(self) -> Iterator[None]:
+        try:
+            yield
+        except ciel_temporal.TemporalError as error:
+            log.error("%s", error)
+            raise Refusal(503, "The workers are out of reach. Try again.", retry_after=5) from None
 
     async def failure_of(self, run: Run) -> Refusal | None:
         """Return why the workers have given an unfinished run up, if they have."""

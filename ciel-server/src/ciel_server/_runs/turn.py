@@ -22,6 +22,7 @@ from ciel_server._refusals import Refusal, without_exception
 
 # The key under which the server keeps its own facts in a run's metadata.
 METADATA_KEY = "ciel.server"
+PROMPT_SUFFIX = "-prompt"
 
 _WAITING = ("approval_pending", "result_pending", "in_progress")
 _UNFINISHED = ("running", "waiting", "interrupted")
@@ -116,7 +117,7 @@ class Turn:
     @property
     def message_id(self) -> str:
         """The id by which a chat client knows the prompt."""
-        return str(self.note.get("message_id") or f"{self.run_id}-prompt")
+        return str(self.note.get("message_id") or self.run_id + PROMPT_SUFFIX)
 
     @property
     def has_ended(self) -> bool:
@@ -134,6 +135,13 @@ class Turn:
         """Return the prompt's attachments and then the results', in the order of their URLs."""
         results = [call.result for call in self.calls if call.result]
         return [*self.prompt.media, *(media for result in results for media in result.media)]
+
+    def status_of(self, call: Call) -> Literal["running", "waiting", "interrupted", "ok", "error"]:
+        """When a run has stopped, nothing is known of the calls that were free to go on."""
+        if self.status != "interrupted" or call.status in ("ok", "error"):
+            return call.status
+        approvals = [self.approvals[id] for id in call.approval_ids if id in self.approvals]
+        return "waiting" if any(each.status == "pending" for each in approvals) else "interrupted"
 
     def open_approvals(self) -> Iterator[tuple[Call, Approval]]:
         for call in self.calls:

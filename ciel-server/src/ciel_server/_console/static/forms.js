@@ -72,9 +72,11 @@ function setPanel(panel, isOpen) {
   if (isOpen) panel.scrollIntoView({ block: "nearest" });
 }
 
-// The chat links to the edit form of a request in the inbox.
-const linked = location.hash && document.getElementById(location.hash.slice(1));
-if (linked && linked.matches(".panel")) setPanel(linked, true);
+// The chat links to a request's edit form. No element has the id in that link, because the
+// browser would then take the focus away again.
+const linked = location.hash === "#edit" && document.getElementById("decide-edit");
+if (linked) setPanel(linked, true);
+else document.querySelector("#opened h1")?.focus({ preventScroll: true });
 
 document.addEventListener("click", ({ target }) => {
   const opener = target.closest("[aria-controls]");
