@@ -12,6 +12,7 @@ import pytest
 
 import ciel
 from ciel.runtime import RunConflict, RunInfo, RunState
+from ciel.testing import ScriptedProvider
 from ciel_ledger import LedgerError
 from ledger.servers import wait_until
 
