@@ -25,8 +25,7 @@ _WAITING = approvals.select().where(
     approvals.c.session_id == sa.bindparam("session"),
     approvals.c.tool == sa.bindparam("tool"),
     approvals.c.kind == "result",
-    # As an expression, so that the session's index is used, and not that of the whole inbox.
-    approvals.c.status.concat("") == "pending",
+    approvals.c.status == "pending",
     approvals.c.expires_at > sa.bindparam("now"),
 )
 

@@ -27,6 +27,43 @@ EXPIRED = "its approval expired"
 # For a call that has begun, but has no approval as it now is. It may only learn its outcome.
 ONLY_TO_TELL = Decision.approve()
 
+# These run under a lock for each new request, so they are built once.
+_IS_LIVE = sa.and_(
+    approvals.c.tenant_id == sa.bindparam("tenant"),
+    approvals.c.kind == "approval",
+    sa.or_(approvals.c.status == "pending", approvals.c.status == "approved"),
+)
+_IN_SESSION = approvals.c.session_id == sa.bindparam("session")
+_IS_IN_TIME = approvals.c.expires_at > sa.bindparam("now")
+# Both hashes cover the user. Validation may add a fresh id, which only the likeness shows.
+_ASKS_THE_SAME = sa.or_(
+    approvals.c.fingerprint == sa.bindparam("fingerprint"),
+    approvals.c.likeness == sa.bindparam("likeness"),
+)
+_HAS_BEGUN = sa.exists().where(
+    calls.c.tenant_id == approvals.c.tenant_id,
+    calls.c.key_hash == approvals.c.key_hash,
+    calls.c.attempt > 0,
+)
+_JOINABLE = (
+    approvals.select()
+    .where(_IS_LIVE, _IN_SESSION, _ASKS_THE_SAME, _IS_IN_TIME, approvals.c.call_key.is_not(None))
+    .order_by(approvals.c.requested_at)
+)
+_REPEATED = (
+    sa.select(approvals.c.id, approvals.c.arguments, approvals.c.edits, _ASKS_THE_SAME)
+    .where(
+        _ASKS_THE_SAME | approvals.c.edits.is_not(None),
+        _IS_LIVE,
+        approvals.c.tool == sa.bindparam("tool"),
+        approvals.c.user.is_not_distinct_from(sa.bindparam("user")),
+        _HAS_BEGUN | _IS_IN_TIME,
+    )
+    .order_by(_HAS_BEGUN.desc(), approvals.c.requested_at.desc())
+)
+_REPEATED_IN_SESSION = _REPEATED.where(_IN_SESSION)
+_REPEATED_IN_RUN = _REPEATED.where(approvals.c.run_id == sa.bindparam("run"))
+
 
 def review(database: Database, call: ciel.Call, ttl: timedelta) -> Decision:
     _ = call.digest, call.masked_arguments  # They take long to make, so do that before locking.
@@ -68,14 +105,7 @@ def _join(
     if not _identity.may_join(call):
         return None
     database.lock(tx, "chat", call.context.tenant_id, call.context.user, call.context.session_id)
-    query = approvals.select().where(
-        _in_same_chat(call),
-        _asks_the_same(call),
-        approvals.c.status.in_(["pending", "approved"]),
-        approvals.c.expires_at > tx.now,
-        approvals.c.call_key.is_not(None),
-    )
-    for other in tx.sql.execute(query.order_by(approvals.c.requested_at)).all():
+    for other in tx.sql.execute(_JOINABLE, _about(tx, call)).all():
         if _can_join(tx, call, other):
             row = _inbox.new_row(tx, call, ttl) | {"status": JOINED, "joins": other.id}
             return tx.sql.execute(approvals.insert().returning(approvals), row).one()
@@ -127,41 +157,27 @@ def has_begun(database: Database, call: ciel.Call) -> bool:
         return _identity.is_same_step(call, _identity.find_call(tx, tenant_id, key_hash))
 
 
-def _in_same_chat(call: ciel.Call) -> sa.ColumnElement[bool]:
-    """Match the approvals of the call's user in its session, or without one in its run."""
+def _about(tx: Transaction, call: ciel.Call) -> dict[str, Any]:
+    """Return the parameters of the queries for identical calls."""
     context = call.context
-    own = owned_by(approvals, context.tenant_id) & (approvals.c.kind == "approval")
-    if context.session_id is None:
-        return own & (approvals.c.run_id == call.run_id)
-    return own & (approvals.c.session_id == context.session_id)
-
-
-def _asks_the_same(call: ciel.Call) -> sa.ColumnElement[bool]:
-    """Both hashes cover the user. Validation may add a fresh id, which only the likeness shows."""
-    is_same_text = approvals.c.fingerprint == _identity.fingerprint(call)
-    return is_same_text | (approvals.c.likeness == _identity.likeness(call))
+    return {
+        "tenant": context.tenant_id,
+        "user": context.user,
+        "session": context.session_id,
+        "run": call.run_id,
+        "tool": call.name,
+        "fingerprint": _identity.fingerprint(call),
+        "likeness": _identity.likeness(call),
+        "now": tx.now,
+    }
 
 
 def _repeated_in_chat(tx: Transaction, call: ciel.Call) -> str | None:
     """Return the approval of an identical call that has run, or may yet, as asked or as edited."""
     if call.context.session_id is None and call.run_id is None:
         return None
-    is_same = _asks_the_same(call)
-    has_begun = sa.exists().where(
-        calls.c.tenant_id == approvals.c.tenant_id,
-        calls.c.key_hash == approvals.c.key_hash,
-        calls.c.attempt > 0,
-    )
-    query = sa.select(approvals.c.id, approvals.c.arguments, approvals.c.edits, is_same).where(
-        _in_same_chat(call),
-        approvals.c.tool == call.name,
-        approvals.c.user == call.context.user,
-        approvals.c.status.in_(["pending", "approved"]),
-        is_same | approvals.c.edits.is_not(None),
-        has_begun | (approvals.c.expires_at > tx.now),
-    )
-    query = query.order_by(has_begun.desc(), approvals.c.requested_at.desc())
-    for id, arguments, edits, is_identical in tx.sql.execute(query):
+    query = _REPEATED_IN_RUN if call.context.session_id is None else _REPEATED_IN_SESSION
+    for id, arguments, edits, is_identical in tx.sql.execute(query, _about(tx, call)):
         if is_identical or _as_text(arguments | edits) == _as_text(call.masked_arguments):
             return str(id)
     return None

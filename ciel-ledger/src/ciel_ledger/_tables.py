@@ -45,7 +45,7 @@ runs = sa.Table(
     sa.Index("ciel_runs_started", "tenant_id", "started_at", "run_id"),
     sa.Index("ciel_runs_user", "tenant_id", "user", "started_at", "run_id"),
     sa.Index("ciel_runs_status", "tenant_id", "status", "started_at", "run_id"),
-    _index_if_set("ciel_runs_session", "tenant_id", "session_id"),
+    sa.Index("ciel_runs_session", "tenant_id", "session_id", "started_at", "run_id"),
     _index_if_set("ciel_runs_parent", "tenant_id", "parent_run_id"),
 )
 
@@ -298,7 +298,7 @@ def of_run(table: sa.Table) -> sa.ColumnElement[bool]:
     return (table.c.tenant_id == sa.bindparam("tenant")) & (table.c.run_id == sa.bindparam("run"))
 
 
-def is_or_joins(id: str) -> sa.ColumnElement[bool]:
+def is_or_joins(id: str | sa.BindParameter[str]) -> sa.ColumnElement[bool]:
     """Match an approval, and the rows of the calls that have joined it."""
     return (approvals.c.id == id) | (approvals.c.joins == id)
 

@@ -32,6 +32,7 @@ _SHARED_BY_A_JOIN = (
 _HELD_UP_PAUSE = timedelta(seconds=10)
 
 _SET = approvals.update().where(of_run(approvals))
+_SET_ONE = _SET.where(is_or_joins(sa.bindparam("entry")))
 _CLEAR = _SET.where(approvals.c.wake_at.is_not(None)).values(wake_at=None)
 # With no call open, nothing that a person decides could still take effect.
 _WITHDRAW = (
@@ -60,7 +61,7 @@ def on_save(tx: Transaction, state: RunState) -> None:
         tx.sql.execute(decided, this | {"wake_at": tx.now + _HELD_UP_PAUSE})
     for entry in awaited:
         at = entry.expires_at if entry.status == "pending" else tx.now
-        if not tx.sql.execute(_SET.where(is_or_joins(entry.id)), this | {"wake_at": at}).rowcount:
+        if not tx.sql.execute(_SET_ONE, this | {"entry": entry.id, "wake_at": at}).rowcount:
             _join(tx, state.info.run_id, entry, at)
 
 

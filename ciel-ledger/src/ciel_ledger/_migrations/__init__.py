@@ -11,6 +11,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from ciel_ledger._deadlines import current
+from ciel_ledger._migrations.statistics import write_statistics
 from ciel_ledger._values import LedgerError
 
 HEAD = "0004"
@@ -52,3 +53,5 @@ def upgrade(connection: sa.Connection) -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
     command.upgrade(config, HEAD)
+    if connection.dialect.name == "sqlite":
+        write_statistics(connection)

@@ -25,6 +25,7 @@ _NEW_COLUMNS = {
 _INDEXES = {
     "ciel_runs_started": ("tenant_id", "started_at", "run_id"),
     "ciel_runs_user": ("tenant_id", "user_id", "started_at", "run_id"),
+    "ciel_runs_session": ("tenant_id", "session_id", "started_at", "run_id"),
     "ciel_runs_status": ("tenant_id", "status", "started_at", "run_id"),
     "ciel_approvals_order": ("tenant_id", "status", "requested_at", "id"),
     "ciel_approvals_time": ("tenant_id", "requested_at", "id"),
@@ -38,7 +39,6 @@ _INDEXES = {
 }
 # Each of these covers only the rows in which its last column is set.
 _PARTIAL_INDEXES = {
-    "ciel_runs_session": ("tenant_id", "session_id"),
     "ciel_runs_parent": ("tenant_id", "parent_run_id"),
     "ciel_approvals_session": ("tenant_id", "session_id"),
     "ciel_approvals_joins": ("tenant_id", "joins"),
