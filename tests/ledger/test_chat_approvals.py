@@ -327,3 +327,18 @@ async def test_a_run_that_was_cut_off_beside_its_request_comes_due(desk, ledger)
     run.cancel()
     await asyncio.wait([run])
     assert [desk.approve().run_id] == [due.run_id for due in ledger.take_due_runs()]
+
+
+def test_what_replaces_a_known_secret_is_masked_too(ledger):
+    @ciel.tool(approval=True)
+    def connect(key: str):
+        """Open a connection."""
+
+    def learn(ctx: ciel.Context):
+        ctx.add_secret("old-s3cret")
+
+    toolbox = ciel.Toolbox(tools=[connect, learn], plugins=[ledger])
+    toolbox.call("learn", {})
+    id = toolbox.call("connect", {"key": "old-s3cret"}).metadata["approval_id"]
+    approval = ledger.approve(id, by="mia", arguments={"key": "new-s3cret"})
+    assert approval.edited_arguments == {"key": "[new secret]"}

@@ -1,10 +1,12 @@
 """Results that a job or a person supplies later."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
 
 import ciel
+from ciel.runtime import ToolCall
 from ciel.testing import ScriptedProvider, tool_call
 from ciel_ledger import ApprovalClosed, UnknownApproval
 
@@ -200,3 +202,29 @@ def test_deferred_calls_that_may_be_meant_as_two_start_two_jobs(ledger, jobs):
         agent.run("Go.", **chat)
     agent.toolbox.call("render", {}, idempotency_key="mine too", **chat)
     assert len(jobs) == 5
+
+
+def test_deferred_calls_of_one_reply_or_of_a_sub_agent_do_not_join(ledger, jobs):
+    async def one_after_the_other(call):
+        while call.context.tool_call_id == "second" and not await ledger.apending():
+            await asyncio.sleep(0.01)
+        return True
+
+    @ciel.tool(approval=True)
+    def render():
+        jobs.append(True)
+        return ciel.Deferred()
+
+    inner = ciel.Agent(
+        provider=ScriptedProvider(tool_call(render)), tools=[render], approver=lambda call: True
+    )
+    twice = [ToolCall(id, "render", {}) for id in ("first", "second")]
+    agent = ciel.Agent(
+        provider=ScriptedProvider(twice, tool_call("studio", prompt="Render.")),
+        tools=[render, inner.as_tool(name="studio", description="Renders.")],
+        plugins=[ledger],
+        approver=one_after_the_other,
+    )
+    for _ in range(2):
+        agent.run("Go.", session_id="s")
+    assert len(jobs) == 3

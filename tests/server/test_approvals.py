@@ -1,6 +1,7 @@
 """Who may see and decide what, and how a decision resumes its run."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import pydantic
 import pytest
@@ -342,3 +343,29 @@ def test_only_its_user_takes_a_request_back(desk):
     desk.ana.post(f"/api/runs/{run_id}/cancel", 204)
     assert "took the request back" in desk.ana.turn(run_id, "done")["parts"][-1]["text"]
     desk.manager.post(f"/api/approvals/{id}/approve", 409)
+
+
+def test_an_edit_keeps_a_secret_whose_mask_the_tool_would_refuse(open_desk):
+    @ciel.tool(approval=True)
+    def unlock(door: int, pin: Annotated[pydantic.SecretStr, pydantic.Field(min_length=12)]):
+        return [door, len(pin)]
+
+    desk = open_desk(tools=[unlock])
+    run_id, id = desk.ana.ask(("unlock", {"door": 1, "pin": SECRET}))
+    approver, path = desk.person("amy", "approver"), f"/api/approvals/{id}/approve"
+    assert "Allowed" not in approver.post(path, 422, arguments={"door": "x"})["error"]["message"]
+    approver.post(path, arguments={"door": 2})
+    assert desk.ana.turn(run_id, "done")["parts"][1]["output"].endswith(f"[2,{len(SECRET)}]")
+
+
+def test_an_edit_waits_while_its_tool_may_be_out_of_reach(open_desk):
+    def discover():
+        raise ConnectionError
+
+    @ciel.tool(approval=True)
+    def wire(cents: int):
+        """Send money."""
+
+    _, id = open_desk(tools=[wire]).ana.ask(("wire", {"cents": 5}))
+    approver = open_desk(sets=[ciel.Toolset("bank", discover=discover)]).person("amy", "approver")
+    approver.post(f"/api/approvals/{id}/approve", 409, arguments={"cents": 4})

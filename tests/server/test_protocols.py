@@ -165,8 +165,9 @@ def test_an_earlier_message_that_is_sent_again_repeats_no_call(desk, protocol):
     for id in ("m1", f"{from_the_console}-prompt"):
         desk.ana.chunks(protocol.path, protocol.saying(plan(call), id=id))
     assert len(desk.effects("slow")) == 2
-    theirs = desk.bob.chunks(protocol.path, protocol.saying("Hi", id=f"{from_the_console}-prompt"))
-    assert protocol.text(theirs) == "You said: Hi"
+    for person, text in [(desk.bob, plan(call)), (desk.ana, "Edited.")]:
+        person.chunks(protocol.path, protocol.saying(text, id=f"{from_the_console}-prompt"))
+    assert [len(person.get("/api/runs")["items"]) for person in (desk.bob, desk.ana)] == [1, 4]
 
 
 def test_a_message_that_two_servers_get_at_once_is_answered_once(open_desk, protocol, monkeypatch):
