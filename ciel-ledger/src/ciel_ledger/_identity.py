@@ -82,7 +82,7 @@ def is_in_chat(run_id: str | None, call_key: str) -> bool:
 
 
 def may_join(call: ciel.Call) -> bool:
-    """A host that gives two calls two keys of its own means two calls."""
+    """Tell whether a call may join an identical one. One with a key from its host may not."""
     root_key = outermost(call).context.idempotency_key
     return call.context.session_id is not None and is_in_chat(call.run_id, root_key)
 

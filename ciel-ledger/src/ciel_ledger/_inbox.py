@@ -117,7 +117,7 @@ def as_approval(tx: Transaction, row: sa.Row[Any]) -> Approval:
 
 
 def _masked_edits(row: sa.Row[Any]) -> dict[str, Any]:
-    """What replaces a secret is one too, and so is a value for a secret parameter."""
+    """Return the edits, and mask each that replaces a secret or fills a secret parameter."""
     was_masked = (name for name, value in row.arguments.items() if _mask_in(value))
     secret = {*was_masked, *(row.secret_names or ())}
     return {name: _NEW_SECRET if name in secret else value for name, value in row.edits.items()}

@@ -52,7 +52,7 @@ class Service:
             temporal,
             settings.max_turns,
         )
-        self.resumer = Resumer(ledger, self.runner, transcript, requesters, temporal is not None)
+        self.resumer = Resumer(ledger, self.runner, transcript, requesters)
         self.watcher = Watcher(changes, self.resumer)
         self.decisions = Decisions(agent.toolbox, ledger, self.approvers, changes, self.resumer)
 

@@ -58,6 +58,7 @@ class RunOptions(TypedDict, total=False):
     max_turns: int
     remember: bool | None
     hide_errors: bool
+    run_id: str | None
 
 
 class ResultOptions(TypedDict, total=False):

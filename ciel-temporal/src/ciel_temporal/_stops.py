@@ -58,7 +58,7 @@ def with_cancellation(state: RunState) -> RunState | None:
 
 
 def with_cancelled_calls(state: RunState, denied: set[str]) -> RunState | None:
-    """Mark the calls whose requests were denied. The transcript then says that they are over."""
+    """Mark the calls whose requests were denied, so that the transcript shows them cancelled."""
     ids = {call.tool_call_id for call in state.pending if call.id in denied}
     if not ids:
         return None

@@ -161,7 +161,7 @@ def with_output_tool(request: ChatRequest) -> ChatRequest:
     if messages and messages[0].role == "system":
         messages, text = messages[1:], f"{messages[0].content}\n\n{text}"
     messages = (ChatMessage("system", text), *messages)
-    if request.options.get("tool_choice") == "none":  # That must not rule out the answer too.
+    if request.options.get("tool_choice") == "none":  # It would forbid the answer's tool too.
         options = {key: value for key, value in request.options.items() if key != "tool_choice"}
         request = attrs.evolve(request, tools=(), search=None, options=options)
     tools = (*request.tools, output)

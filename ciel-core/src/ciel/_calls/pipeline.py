@@ -22,7 +22,7 @@ import asyncio
 import copy
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from ciel._aio.cache import Cache
@@ -45,6 +45,7 @@ from ciel._calls.journal import (
 )
 from ciel._calls.meter import UsageMeter, required
 from ciel._calls.nested import NestedCalls
+from ciel._calls.observers import observe
 from ciel._calls.scope import CallOptions, CallRecord, Phase, Scope
 from ciel._calls.snapshot import ArgumentsSnapshot, ResultSnapshot
 from ciel._config.config import Config, parsed
@@ -196,7 +197,7 @@ class Pipeline:
         if self.journal:
             return await despite_cancellation(self._settle_and_observe(record, result))
         record.deliver(result)
-        if self._observers and (rest := self._observe(record, result, iter(self._observers))):
+        if self._observers and (rest := observe(record, result, iter(self._observers))):
             await despite_cancellation(rest)
         return result
 
@@ -636,7 +637,7 @@ class Pipeline:
         if self.journal and record.holds_claim:
             await self._settle(self.journal, record, result)
         record.deliver(result)
-        if rest := self._observe(record, result, iter(self._observers)):
+        if rest := observe(record, result, iter(self._observers)):
             await rest
         return result
 
@@ -674,41 +675,9 @@ class Pipeline:
             log_failure(f"The journal could not settle {call.name!r}.", error, record.scope.mask)
         record.is_settling = False
 
-    def _observe(
-        self, record: CallRecord, result: ToolResult, observers: Iterator[Callable[..., Any]]
-    ) -> Any:
-        """Call observers until one is async. Return a coroutine that does the rest, or None."""
-        for observer in observers:
-            try:
-                if inspect.isawaitable(pending := observer(record.call(), result)):
-                    return self._finish_observing(record, result, pending, observers)
-            except BaseException as error:
-                _log_observer_failure(record, error)
-        return None
-
-    async def _finish_observing(
-        self,
-        record: CallRecord,
-        result: ToolResult,
-        pending: Awaitable[object],
-        observers: Iterator[Callable[..., Any]],
-    ) -> None:
-        try:
-            await pending
-        except BaseException as error:
-            _log_observer_failure(record, error)
-        if rest := self._observe(record, result, observers):
-            await rest
-
 
 def _reason_of_middleware(record: CallRecord, error: BaseException) -> str:
     if isinstance(error, ToolError):
         return describe(error).rstrip(".")
     log_failure("Middleware raised.", error, record.scope.mask)
     return "a policy failed"
-
-
-def _log_observer_failure(record: CallRecord, error: BaseException) -> None:
-    if must_propagate(error):
-        raise error
-    log_failure("An observer raised.", error, record.scope.mask)

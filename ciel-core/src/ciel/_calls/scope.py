@@ -315,10 +315,8 @@ class CallRecord:
         """Return the call as middleware, approvers, the journal and observers see it."""
         if self._call is None:
             sent, arguments = self.sent, self.arguments
-            is_raw = False
             if sent is None or arguments is None:  # It was refused before validation.
                 sent = arguments = _read_if_possible(self.given)
-                is_raw = True
             self._call = Call(
                 self.tool.spec if self.tool else ToolSpec(self._name().strip() or "(unnamed)"),
                 arguments,
@@ -330,12 +328,12 @@ class CallRecord:
                 edited_from=self.edited_from,
                 sent=sent,
             )
-            if is_raw and self.tool and self.tool.secret_parameters:
+            if arguments is not self.arguments and self.tool and self.tool.secret_parameters:
                 vars(self._call)["_masked"] = self.masked(sent)
         return self._call
 
     def masked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Mask arguments that are not validated, and in which a secret is still plain text."""
+        """Mask arguments before validation, when a secret in them is still a plain string."""
         shown = dict(arguments)
         if self.tool and (secret := self.tool.secret_parameters):
             # An unknown name may be a secret's, misspelt.

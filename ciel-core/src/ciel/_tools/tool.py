@@ -82,9 +82,9 @@ class Tool:
         """The JSON Schema of a function's return hint, where it has one."""
         return self._binding.output_schema
 
-    @property
+    @functools.cached_property
     def secret_parameters(self) -> frozenset[str]:
-        """The parameters that are or hold a `SecretStr`."""
+        """The names of the parameters that are a `SecretStr`, or contain one."""
         return secret_properties(self.spec.parameters)
 
     def validate(self, arguments: Mapping[str, Any]) -> None:

@@ -157,19 +157,19 @@ class Chat:
 
     async def repeated_turn(self, message: Message) -> Turn | None:
         """If the client has sent this message before, return its turn, resumed if interrupted."""
-        service, id = self.service, message.id or ""
-        is_named_here = id.endswith(PROMPT_SUFFIX)  # It came with the history, without an id.
-        named_after = [id.removesuffix(PROMPT_SUFFIX)] if is_named_here else []
-        for run_id in filter(None, [message.run_id(self.conversation), *named_after]):
+        turn = await self._turn_begun_by(message)
+        return turn and await self.service.runner.try_again(turn, self.caller)
+
+    async def _turn_begun_by(self, message: Message) -> Turn | None:
+        run_ids = [message.run_id(self.conversation)]
+        if message.id and message.id.endswith(PROMPT_SUFFIX):  # The server gave it that id.
+            run_ids.append(message.id.removesuffix(PROMPT_SUFFIX))
+        for run_id in filter(None, run_ids):
             if turn := await self._turn_of(run_id, message):
-                break
-        else:
-            # A client that has reloaded a prompt has it with its secrets masked.
-            turn = await self.newest_turn()
-            if turn is None or not message.began(turn):
-                return None
-        turn = await service.resumer.for_its_user(turn, self.caller)
-        return await service.runner.try_again(turn, self.caller)
+                return await self.service.resumer.for_its_user(turn, self.caller)
+        # A reloaded prompt has its secrets masked, so its text leads to another run id.
+        turn = await self.newest_turn()
+        return turn if turn and message.began(turn) else None
 
     async def _turn_of(self, run_id: str, message: Message) -> Turn | None:
         try:

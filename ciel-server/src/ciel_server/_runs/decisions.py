@@ -57,6 +57,15 @@ class Decisions:
     async def decide(self, caller: ciel.Caller, approval: Approval, decision: Decision) -> Approval:
         """Store the decision, and resume the runs that wait for it."""
         await self.check(caller, approval, decision)
+        return await self._store(caller, approval, decision)
+
+    async def take_back(self, caller: ciel.Caller, run_id: str) -> None:
+        """Deny all that a caller's own run waits for. The caller needs no role for that."""
+        denial = Decision("deny", reason="The user took the request back.")
+        for entry in await self._ledger.apending(tenant_id=caller.tenant_id, run_id=run_id):
+            await self._store(caller, entry, denial)
+
+    async def _store(self, caller: ciel.Caller, approval: Approval, decision: Decision) -> Approval:
         whose: dict[str, Any] = {"tenant_id": caller.tenant_id, "by": caller.user or "(no user)"}
         if decision.action == "approve":
             arguments = decision.arguments or None
@@ -74,16 +83,6 @@ class Decisions:
         self._changes.approval_changed(decided)
         return decided
 
-    async def take_back(self, caller: ciel.Caller, run_id: str) -> None:
-        """Deny what a caller's own run waits for. That needs no role."""
-        by, reason = caller.user or "(no user)", "The user took the request back."
-        for entry in await self._ledger.apending(tenant_id=caller.tenant_id, run_id=run_id):
-            denied = await self._ledger.adeny(
-                entry.id, tenant_id=caller.tenant_id, by=by, reason=reason
-            )
-            await self._resumer.after_decision(denied)
-            self._changes.approval_changed(denied)
-
     async def _check_edit(self, approval: Approval, arguments: Mapping[str, Any]) -> None:
         """Refuse a bad edit now, because a decision cannot be taken back."""
         if (tool := await self.tool_of(approval)) is None:
@@ -98,7 +97,7 @@ class Decisions:
 
 
 def _problem(tool: Tool, arguments: Mapping[str, Any]) -> str | None:
-    """Word the tool's refusal for a person. It was written for a model."""
+    """Return why the tool refuses these arguments, without the schema that a model would get."""
     try:
         tool.validate(arguments)
     except ValueError as error:
@@ -108,7 +107,7 @@ def _problem(tool: Tool, arguments: Mapping[str, Any]) -> str | None:
 
 
 def _check_types(requested: Mapping[str, Any], edits: Mapping[str, Any]) -> None:
-    """Check what can be checked without the tool, which only a sub-agent may have."""
+    """Check an edit's names and types. A sub-agent's own tool is not at hand to check more."""
     for name, value in edits.items():
         if name not in requested:
             raise Refusal(422, f"The call has no argument {name!r:.100}.")

@@ -27,23 +27,22 @@ class Resumer:
     _runner: Runner
     _transcript: Transcript
     _requesters: Requesters
-    _is_on_temporal: bool
 
     async def after_decision(self, approval: Approval) -> None:
         """Resume at once after a decision in this process. If that fails, `resume_due` will."""
         tenant_id = approval.tenant_id
         with contextlib.suppress(LedgerError):
-            if not self._is_on_temporal and not self._runner.is_draining:
+            if not self._runner.is_on_temporal and not self._runner.is_draining:
                 due = await self._ledger.atake_due_runs(
                     tenant_id=tenant_id, waiting_for=approval.id
                 )
                 self._resume(due)
-            elif self._is_on_temporal:  # A run that began in a process has no workflow yet.
+            elif self._runner.is_on_temporal:  # A run that began in a process has no workflow.
                 await self._resume_all_that_wait_for(approval)
 
     async def resume_due(self, decided: list[Approval]) -> None:
         """Resume the runs that are due. On Temporal, the workers watch for decisions themselves."""
-        if self._is_on_temporal or self._runner.is_draining:
+        if self._runner.is_on_temporal or self._runner.is_draining:
             return
         self._resume(await self._ledger.atake_due_runs(tenant_id=ALL_TENANTS))
         for approval in decided:

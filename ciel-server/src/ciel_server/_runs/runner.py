@@ -45,7 +45,7 @@ class Message:
         return hashlib.sha256(self.text.encode()).hexdigest()[:32]
 
     def run_id(self, conversation: Conversation) -> str | None:
-        """Name the run after the message, so that the ledger refuses to begin it twice."""
+        """Derive the run's id from the message, so that the ledger refuses a second run."""
         if not self.id:
             return None
         return hashlib.sha256(ascii([conversation, self.id, self.digest]).encode()).hexdigest()[:32]
@@ -90,7 +90,7 @@ class Runner:
         return self._temporal is not None
 
     async def start(self, caller: ciel.Caller, session_id: str, message: Message) -> Turn:
-        """Begin a run, and return its turn. A message begins one, however often it is sent."""
+        """Begin a run, and return its turn. A message with an id begins at most one run."""
         conversation = (caller.tenant_id, caller.user, session_id)
         key = (conversation, message.id, message.digest) if message.id else object()
         if (job := self._jobs.get(key)) is None:

@@ -137,7 +137,7 @@ class Turn:
         return [*self.prompt.media, *(media for result in results for media in result.media)]
 
     def status_of(self, call: Call) -> Literal["running", "waiting", "interrupted", "ok", "error"]:
-        """When a run has stopped, nothing is known of the calls that were free to go on."""
+        """Return a call's status. In a stopped run, an open call may or may not have begun."""
         if self.status != "interrupted" or call.status in ("ok", "error"):
             return call.status
         approvals = [self.approvals[id] for id in call.approval_ids if id in self.approvals]
