@@ -18,16 +18,21 @@ EXPORTS = "ciel.exports"
 
 # Our own distributions are in no registry, so each is installed from its folder.
 _SIBLINGS = {
-    (TOOLSETS, "builtins"): "./ciel-file ./ciel-http ./ciel-shell ./ciel-builtins",
-    **{(TOOLSETS, name): f"./ciel-{name}" for name in ("file", "http", "shell")},
+    (TOOLSETS, "builtins"): "./ciel-file ./ciel-http ./ciel-sandbox ./ciel-shell ./ciel-builtins",
+    (TOOLSETS, "shell"): "./ciel-sandbox ./ciel-shell",
+    **{(TOOLSETS, name): f"./ciel-{name}" for name in ("file", "http", "code")},
     **{(PROVIDERS, n): f"'./ciel-models[{n}]'" for n in ("openai", "anthropic", "gemini", "local")},
     **{(PROVIDERS, name): "'./ciel-models[openai]'" for name in ("ollama", "openai-compatible")},
     (EXPORTS, "OpenAICompatibleProvider"): "'./ciel-models[openai]'",
     (EXPORTS, "OpenAIProvider"): "'./ciel-models[openai]'",
     (EXPORTS, "AnthropicProvider"): "'./ciel-models[anthropic]'",
     (EXPORTS, "GeminiProvider"): "'./ciel-models[gemini]'",
+    (PLUGINS, "connections"): "'./ciel-ledger[connections]'",
+    (PLUGINS, "isolation"): "./ciel-sandbox",
+    (PLUGINS, "openapi"): "./ciel-http ./ciel-openapi",
+    (PLUGINS, "semantic"): "'./ciel-models[semantic]'",
     (PLUGINS, "ledger"): "./ciel-ledger",
-    (PLUGINS, "mcp"): "'./ciel-bridges[mcp]'",
+    (PLUGINS, "mcp"): "./ciel-http './ciel-bridges[mcp]'",
     (PLUGINS, "server"): "./ciel-ledger ./ciel-bridges ./ciel-server",
     (PLUGINS, "temporal"): "./ciel-ledger ./ciel-temporal",
 }

@@ -1,0 +1,1 @@
+"""Code mode for Ciel: the model writes a script that calls tools."""

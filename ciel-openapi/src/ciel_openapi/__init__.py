@@ -1,0 +1,1 @@
+"""Any REST API with an OpenAPI description as a Ciel toolset."""

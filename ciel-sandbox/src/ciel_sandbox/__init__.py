@@ -1,0 +1,1 @@
+"""Sandboxes for commands, and Ciel toolsets that run isolated."""
