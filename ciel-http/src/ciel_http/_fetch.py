@@ -10,7 +10,6 @@ import httpx2
 
 from ciel import ToolError
 from ciel.documents import media_type
-from ciel_http._network import FAILURES
 from ciel_http._settings import HttpSettings, origin_of
 
 MAX_REDIRECTS = 10
@@ -42,7 +41,7 @@ class Exchange:
             response = await self._follow(method, headers, content)
             async with aclosing(response):
                 await self._read(response)
-        except FAILURES as error:
+        except httpx2.HTTPError as error:
             raise ToolError(f"The request failed: {str(error) or type(error).__name__}.") from error
         return response
 
@@ -90,9 +89,6 @@ class Exchange:
             self.may_have_acted |= details["request"].method in _CHANGING_METHODS
 
     async def _read(self, response: httpx2.Response) -> None:
-        if "," in response.headers.get("content-encoding", ""):
-            # Nested layers can inflate for minutes without giving a byte to count.
-            raise ToolError("The body is compressed more than once, which is not supported.")
         async for chunk in response.aiter_bytes():  # inflates at most 1 MiB at a time
             self.body += chunk
             if len(self.body) > (limit := self._limit()):

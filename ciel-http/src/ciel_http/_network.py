@@ -6,8 +6,8 @@ checked, so a second DNS answer cannot change it. TLS is still verified against 
 
 import functools
 import socket
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpcore2
@@ -22,13 +22,12 @@ _SECONDS_PER_ADDRESS = 4  # before the next one is tried
 _MAX_CONNECTIONS = 32
 _KEEP_ALIVE_SECONDS = 30
 
-FAILURES = (
+_FAILURES = (
     httpcore2.NetworkError,
     httpcore2.ProtocolError,
     httpcore2.ProxyError,
     httpcore2.TimeoutException,
-    httpx2.HTTPError,
-    OSError,
+    httpcore2.UnsupportedProtocol,
 )
 
 # Loading the certificates takes 30 ms, so all tenants share them.
@@ -58,19 +57,21 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
         host = url.raw_host.decode()
         if not self._settings.allows_host(host):
             raise ToolError(f"The host {host} is not allowed (allow_hosts, deny_hosts).")
-        if self._settings.proxy:
-            await self._check_for_proxy(host)
-        response = await self._pool.handle_async_request(
-            httpcore2.Request(
-                request.method,
-                httpcore2.URL(
-                    scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
-                ),
-                headers=request.headers.raw,
-                content=request.content,
-                extensions=request.extensions,
-            )
+        target = httpcore2.URL(
+            scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
         )
+        with _as_httpx_errors():
+            if self._settings.proxy:
+                await self._check_for_proxy(host)
+            response = await self._pool.handle_async_request(
+                httpcore2.Request(
+                    request.method,
+                    target,
+                    headers=request.headers.raw,
+                    content=await request.aread(),
+                    extensions=request.extensions,
+                )
+            )
         return httpx2.Response(
             response.status, headers=response.headers, stream=_Body(response), request=request
         )
@@ -87,12 +88,30 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
                 raise
 
 
+@contextmanager
+def _as_httpx_errors() -> Iterator[None]:
+    """Raise the error of httpx2 that has the same name, as its own transport does."""
+    try:
+        yield
+    except _FAILURES as error:
+        raise getattr(httpx2, type(error).__name__, httpx2.TransportError)(str(error)) from error
+    except socket.gaierror as error:
+        raise httpx2.ConnectError(str(error)) from error
+    except OSError as error:
+        raise httpx2.NetworkError(str(error)) from error
+
+
 class _Body(httpx2.AsyncByteStream):
     def __init__(self, response: httpcore2.Response) -> None:
         self._response = response
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self._response.aiter_stream()
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        if "," in httpx2.Headers(self._response.headers).get("content-encoding", ""):
+            # Nested layers can inflate for minutes without giving a byte to count.
+            raise ToolError("The body is compressed more than once, which is not supported.")
+        with _as_httpx_errors():
+            async for chunk in self._response.aiter_stream():
+                yield chunk
 
     async def aclose(self) -> None:
         await self._response.aclose()
@@ -104,14 +123,19 @@ class _GuardedBackend(httpcore2.AsyncNetworkBackend):
         self._threads = threads
 
     async def connect_tcp(
-        self, host: str, port: int, *_: Any, **__: Any
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        *_: Any,
+        **__: Any,
     ) -> httpcore2.AsyncNetworkStream:
         backend = httpcore2.AnyIOBackend()
         *others, last = await _allowed_addresses(host, self._settings, self._threads)
         for address in others:
             with suppress(httpcore2.ConnectError, httpcore2.ConnectTimeout):
                 return await backend.connect_tcp(address, port, _SECONDS_PER_ADDRESS)
-        return await backend.connect_tcp(last, port)
+        return await backend.connect_tcp(last, port, timeout)
 
 
 async def _allowed_addresses(host: str, settings: HttpSettings, threads: ThreadPool) -> list[str]:
