@@ -1,6 +1,6 @@
 """The `shell` toolset: commands that run in a sandbox, in the tenant's workspace."""
 
-from ciel_shell._sandboxes import probe_sandboxes
+from ciel_sandbox import probe_sandboxes
 from ciel_shell._settings import ShellSettings
 from ciel_shell._tool import shell, toolset
 

@@ -2,25 +2,23 @@
 
 import os
 import select
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NotRequired, TypedDict
 
-from ciel_shell._job import Job, Sandbox, Started
-from ciel_shell._processes import CHECK_EVERY
+from ciel_sandbox import SandboxedProcess
+from ciel_shell._settings import ShellSettings
 from ciel_shell._terminal import Terminal
 from ciel_shell._turns import turns_of
-from ciel_shell._usage import Usage
 
+_CHECK_EVERY = 0.1  # seconds between looks at memory and processes
 _FLOOD_BYTES = 32 * 2**20
 _READ_BYTES = 16_384
 _EXIT_POLL_SECONDS = 0.02  # where no descriptor tells of an exit
 _DRAIN_SECONDS = 1.0
-_NICENESS = 10
 
 
 class Outcome(TypedDict):
@@ -30,41 +28,40 @@ class Outcome(TypedDict):
     stopped: NotRequired[str]
 
 
-def run(sandbox: Sandbox, job: Job, cancelled: threading.Event) -> Outcome:
-    """Run a job to its end in this thread, since bubblewrap dies with the one that started it."""
-    with sandbox(job) as started:
-        return _Supervisor(started, job, cancelled).supervise()
+class Supervisor:
+    """Collects a command's output and enforces its limits, in the thread that started it."""
 
-
-class _Supervisor:
-    def __init__(self, started: Started, job: Job, cancelled: threading.Event):
-        self._process = started.process
-        self._group = started.group
-        self._readers = dict(started.readers)
-        self._settings = job.settings
+    def __init__(
+        self,
+        process: SandboxedProcess,
+        settings: ShellSettings,
+        workspace: Path,
+        cancelled: threading.Event,
+    ) -> None:
+        self._process = process
+        self._readers = dict(process.readers)
+        self._settings = settings
         self._cancelled = cancelled
-        self._stdout = Terminal(job.settings.max_output_bytes)
-        self._stderr = Terminal(job.settings.max_output_bytes)
-        self._turns = turns_of(job.workspace)
-        self._deadline = time.monotonic() + job.settings.timeout
+        self._stdout = Terminal(settings.max_output_bytes)
+        self._stderr = Terminal(settings.max_output_bytes)
+        self._turns = turns_of(workspace)
+        self._deadline = time.monotonic() + settings.timeout
         self._poller = select.poll()
         self._poll_seconds = _EXIT_POLL_SECONDS
 
     def supervise(self) -> Outcome:
         process = self._process
-        stdout, stderr = (pipe.fileno() for pipe in (process.stdout, process.stderr) if pipe)
-        with process, self._waking_at_exit():
-            try:
-                self._readers[stdout] = partial(self._read, stdout, self._stdout)
-                self._readers[stderr] = partial(self._read, stderr, self._stderr)
-                for descriptor in self._readers:
-                    self._poller.register(descriptor, select.POLLIN)
-                self._begin()
-                stopped = self._wait()
-            finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._group, signal.SIGKILL)
-            self._drain(stdout, stderr)
+        stdout, stderr = process.stdout.fileno(), process.stderr.fileno()
+        self._readers[stdout] = partial(self._read, stdout, self._stdout)
+        self._readers[stderr] = partial(self._read, stderr, self._stderr)
+        if (at_exit := process.exit_descriptor) is not None:
+            self._readers[at_exit] = partial(self._forget, at_exit)
+            self._poll_seconds = _CHECK_EVERY
+        for descriptor in self._readers:
+            self._poller.register(descriptor, select.POLLIN)
+        stopped = self._wait()
+        process.kill()
+        self._drain(stdout, stderr)
 
         outcome = Outcome(
             exit_code=None, stdout=self._stdout.finish(), stderr=self._stderr.finish()
@@ -72,21 +69,13 @@ class _Supervisor:
         if stopped:
             outcome["stopped"] = f"The command was killed. {stopped}"
         else:
-            code = process.returncode
-            outcome["exit_code"] = code if code >= 0 else 128 - code  # as shells tell a signal
+            outcome["exit_code"] = process.poll()
         return outcome
-
-    def _begin(self) -> None:
-        """Send the line that the shell waits for. A sandbox that gave up says why on stderr."""
-        if stdin := self._process.stdin:
-            with suppress(BrokenPipeError), stdin:
-                stdin.write(b"\n")
 
     def _wait(self) -> str | None:
         """Collect output until the shell exits, or return the reason to stop it."""
-        next_check = time.monotonic() + CHECK_EVERY
+        next_check = time.monotonic() + _CHECK_EVERY
         flood = max(_FLOOD_BYTES, 2 * self._settings.max_output_bytes)
-        usage = None
         while self._process.poll() is None:
             now = time.monotonic()
             if self._cancelled.is_set():
@@ -96,12 +85,10 @@ class _Supervisor:
             if self._stdout.received + self._stderr.received > flood:
                 return f"It printed more than {flood // 2**20} MB; send long output to a file."
             if now >= next_check:
-                if usage is None:
-                    usage = Usage(self._group, self._process.pid, self._settings)
-                    self._lower_priority()
-                if reason := usage.excess():
+                self._process.lower_priority()
+                if reason := self._process.excess():
                     return reason
-                next_check = time.monotonic() + CHECK_EVERY
+                next_check = time.monotonic() + _CHECK_EVERY
             seconds = max(min(next_check - time.monotonic(), self._poll_seconds), 0)
             if self._poller.poll(seconds * 1000):
                 with self._turns.take(seconds) as is_our_turn:
@@ -109,21 +96,15 @@ class _Supervisor:
                         self._serve()
         return None
 
-    def _lower_priority(self) -> None:
-        """Let the host, and commands that have only just begun, go before a long command."""
-        with suppress(OSError):
-            own = os.getpriority(os.PRIO_PROCESS, 0)
-            os.setpriority(os.PRIO_PGRP, self._group, own + _NICENESS)
-
     def _drain(self, *pipes: int) -> None:
         """Read what is left. The pipes close as the last processes die."""
         seconds = _DRAIN_SECONDS  # waiting for a turn does not count, or output would be lost
         while self._readers.keys() & pipes and seconds > 0:
-            with self._turns.take(CHECK_EVERY) as is_our_turn:
+            with self._turns.take(_CHECK_EVERY) as is_our_turn:
                 if is_our_turn or self._cancelled.is_set() or time.monotonic() > self._deadline:
                     seconds -= _timed(self._serve, time.thread_time)
             if self._readers.keys() & pipes:
-                seconds -= _timed(partial(self._poller.poll, CHECK_EVERY * 1000), time.monotonic)
+                seconds -= _timed(partial(self._poller.poll, _CHECK_EVERY * 1000), time.monotonic)
 
     def _serve(self) -> None:
         for descriptor, events in self._poller.poll(0):
@@ -141,22 +122,6 @@ class _Supervisor:
     def _forget(self, descriptor: int) -> None:
         self._poller.unregister(descriptor)
         del self._readers[descriptor]
-
-    @contextmanager
-    def _waking_at_exit(self) -> Iterator[None]:
-        """Where there are process descriptors, an exit is seen at once, not at the next look."""
-        pidfd_open: Callable[[int], int] | None = getattr(os, "pidfd_open", None)
-        descriptor = None
-        with suppress(OSError):
-            if pidfd_open:
-                descriptor = pidfd_open(self._process.pid)
-                self._readers[descriptor] = partial(self._forget, descriptor)
-                self._poll_seconds = CHECK_EVERY
-        try:
-            yield
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
 
 
 def _timed(function: Callable[[], object], clock: Callable[[], float]) -> float:

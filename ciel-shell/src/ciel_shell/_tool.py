@@ -5,14 +5,12 @@ import os
 import stat
 import sys
 import threading
-from functools import cache
 from pathlib import Path
 
 import ciel
 from ciel.runtime import Secrets, ThreadPool
-from ciel_shell._job import Job, system_paths
-from ciel_shell._run import Outcome, run
-from ciel_shell._sandboxes import choose
+from ciel_sandbox import Sandbox, SandboxError
+from ciel_shell._run import Outcome, Supervisor
 from ciel_shell._settings import MAX_TIMEOUT, ShellSettings
 from ciel_shell._terminal import Terminal
 
@@ -58,16 +56,37 @@ async def shell(command: str, settings: ShellSettings) -> Outcome:
 
 
 def _run_confined(command: str, settings: ShellSettings, cancelled: threading.Event) -> Outcome:
-    sandbox = choose(settings.sandbox)
     workspace = settings.root.resolve()
+    sandbox = _sandbox(workspace, settings)
     if settings.sandbox != "none":
         _check_folders(workspace, settings)
     _prepare(workspace)
-    outcome = run(sandbox, Job(command=command, settings=settings, workspace=workspace), cancelled)
+    with sandbox.open(command) as process:
+        outcome = Supervisor(process, settings, workspace, cancelled).supervise()
     if altered := _secrets_as_shown(settings):
         mask = Secrets(*altered).mask
         outcome["stdout"], outcome["stderr"] = mask(outcome["stdout"]), mask(outcome["stderr"])
     return outcome
+
+
+def _sandbox(workspace: Path, settings: ShellSettings) -> Sandbox:
+    secrets = {name: text.get_secret_value() for name, text in settings.secret_env.items()}
+    sandbox = Sandbox(
+        backend=settings.sandbox,
+        network=settings.network,
+        read=settings.readable,
+        workspace=workspace,
+        env=settings.env | secrets,
+        memory_mb=settings.memory_mb,
+        max_processes=settings.max_processes,
+    )
+    try:
+        Sandbox.require(settings.sandbox)
+    except SandboxError as error:
+        advice = 'To do without one, the operator can set sandbox = "none" in [settings.shell].'
+        lines = [f"The command was not run: {error}", *([advice] if os.name == "posix" else [])]
+        raise ciel.ToolError("\n".join(lines)) from None
+    return sandbox
 
 
 def _secrets_as_shown(settings: ShellSettings) -> list[str]:
@@ -110,14 +129,9 @@ def _check_folders(workspace: Path, settings: ShellSettings) -> None:
         if any(step.resolve().is_relative_to(workspace) for step in (folder, *folder.parents)):
             raise _misconfigured(f"{folder}, named in `readable`, lies inside `root`")
     # The workspace's neighbours, which are other tenants', would be readable too.
-    for name in (*_real_system_paths(), *map(os.path.realpath, settings.readable)):
+    for name in (*Sandbox.system_paths(), *map(os.path.realpath, settings.readable)):
         if str(workspace).startswith(os.path.join(name, "")):
             raise _misconfigured(f"`root` lies inside {name}, which commands can read")
-
-
-@cache
-def _real_system_paths() -> list[str]:
-    return [os.path.realpath(path) for path in system_paths(network=True)]
 
 
 def _misconfigured(problem: str) -> ciel.ToolError:

@@ -5,7 +5,6 @@ import os
 import shlex
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,26 +12,25 @@ from pathlib import Path
 
 import attrs
 
-import ciel
-from ciel_shell._job import Job, Sandbox, Started, scratch_folder, spawn
-from ciel_shell._run import run
-from ciel_shell._settings import ShellSettings
+from ciel_sandbox._backends.job import Backend, Job, Started, scratch_folder, spawn
+from ciel_sandbox._errors import SandboxError
+from ciel_sandbox._process import opened, supervise
 
 
 @attrs.frozen(kw_only=True)
-class _BackEnd:
+class _Candidate:
     module: str
     platform: str
     fix: str
 
-    def load(self) -> Sandbox:
-        start: Sandbox = importlib.import_module(self.module, __package__).start
+    def load(self) -> Backend:
+        start: Backend = importlib.import_module(self.module, __package__).start
         return start
 
 
 _BACK_ENDS = {  # best first
-    "bubblewrap": _BackEnd(
-        module="._bubblewrap",
+    "bubblewrap": _Candidate(
+        module=".bubblewrap",
         platform="linux",
         fix=(
             "Install it (`apt install bubblewrap`) and allow user namespaces. On Ubuntu 24.04, "
@@ -42,16 +40,16 @@ _BACK_ENDS = {  # best first
             "apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict`."
         ),
     ),
-    "landlock": _BackEnd(
-        module="._landlock",
+    "landlock": _Candidate(
+        module=".landlock",
         platform="linux",
         fix=(
             "It needs Linux 6.2 or later on x86-64 or ARM64, with `landlock` in `lsm=`, "
             "and real threads. Under gevent, use bubblewrap."
         ),
     ),
-    "sandbox-exec": _BackEnd(
-        module="._seatbelt",
+    "sandbox-exec": _Candidate(
+        module=".seatbelt",
         platform="darwin",
         fix="It comes with macOS, but cannot run inside another sandbox.",
     ),
@@ -65,9 +63,9 @@ def probe_sandboxes() -> dict[str, str | None]:
 
 
 @cache  # a refusal is not remembered, so a fix takes effect at the next call
-def choose(wanted: str) -> Sandbox:
+def choose(wanted: str) -> Backend:
     if os.name != "posix":
-        raise ciel.ToolError("The command was not run: this tool needs Linux, WSL 2 or macOS.")
+        raise SandboxError("a sandbox needs Linux, WSL 2 or macOS.")
     if wanted == "none":
         return _unconfined
     faults = []
@@ -75,8 +73,7 @@ def choose(wanted: str) -> Sandbox:
         if (fault := _fault(name)) is None:
             return _BACK_ENDS[name].load()
         faults.append(f"{name}: {fault}")
-    advice = 'To do without one, the operator can set sandbox = "none" in [settings.shell].'
-    raise ciel.ToolError("\n".join(["The command was not run: no sandbox works.", *faults, advice]))
+    raise SandboxError("\n".join(["no sandbox works.", *faults]))
 
 
 def _fault(name: str) -> str | None:
@@ -90,25 +87,24 @@ def _fault(name: str) -> str | None:
     return None
 
 
-def _self_test(sandbox: Sandbox) -> None:
+def _self_test(backend: Backend) -> None:
     """A command must be able to write in its workspace, and unable to read a file beside it."""
-    with tempfile.TemporaryDirectory(prefix="ciel-shell-test-") as folder:
+    with tempfile.TemporaryDirectory(prefix="ciel-sandbox-test-") as folder:
         workspace, outside = Path(folder, "workspace"), Path(folder, "outside")
         workspace.mkdir()
         outside.write_text("leaked")
         command = f"cat {shlex.quote(str(outside))} 2>/dev/null; echo done >inside && cat inside"
-        settings = ShellSettings(root=workspace, timeout=20)
-        job = Job(command=command, settings=settings, workspace=workspace.resolve())
-        outcome = run(sandbox, job, threading.Event())
-    if "leaked" in outcome["stdout"]:
+        with opened(backend, Job(command=command, workspace=workspace.resolve())) as process:
+            supervise(process, seconds=20)
+            output, errors = process.stdout.read(), process.stderr.read()
+    if b"leaked" in output:
         raise OSError("a command could read outside its workspace")
-    if outcome["stdout"] != "done\n":
-        raise OSError(outcome["stderr"].strip() or outcome.get("stopped", "no command ran"))
+    if output != b"done\n":
+        raise OSError(errors.decode(errors="replace").strip() or "no command ran")
 
 
 @contextmanager
 def _unconfined(job: Job) -> Iterator[Started]:
     with scratch_folder() as scratch:
-        environment = job.environment(home=job.workspace, scratch=scratch)
-        process = spawn(job.argv(), cwd=job.workspace, env=environment, start_new_session=True)
+        process = spawn(job.argv(), start_new_session=True, **job.at_real_paths(scratch))
         yield Started(process=process, group=process.pid)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ciel_shell._job import Job, Started, scratch_folder, spawn, system_paths
+from ciel_sandbox._backends.job import Job, Started, scratch_folder, spawn, system_paths
 
 _SYSTEM = ("/System/Library", "/System/Cryptexes", "/Library/Developer", "/private/var/select")
 _PROFILE = """
@@ -16,7 +16,6 @@ _PROFILE = """
     (sysctl-name "kern.version" "kern.hostname" "kern.argmax" "kern.usrstack64"))
 (allow file-read* (literal "/" "/dev/zero" "/dev/random" "/dev/urandom"))
 (allow file-read* file-write-data (literal "/dev/null") (subpath "/dev/fd"))
-(allow file-read* file-write* (subpath (param "WORKSPACE")) (subpath (param "SCRATCH")))
 """
 _NETWORK = """
 (allow network-outbound (remote ip) (literal "/private/var/run/mDNSResponder"))
@@ -28,19 +27,21 @@ _NETWORK = """
 
 @contextmanager
 def start(job: Job) -> Iterator[Started]:
-    profile = _PROFILE + (_NETWORK if job.settings.network else "")
-    system = system_paths(network=job.settings.network)
-    readable = [*_SYSTEM, *system, *map(str, job.settings.readable)]
+    profile = _PROFILE + (_NETWORK if job.network else "")
+    system = system_paths(network=job.network)
+    readable = [*_SYSTEM, *system, *map(str, job.read)]
     with scratch_folder() as scratch:
         # Paths go as parameters, so that none is ever read as part of the profile.
-        parameters = [f"-DWORKSPACE={job.workspace}", f"-DSCRATCH={scratch}"]
+        parameters = []
+        for index, folder in enumerate(job.writable(scratch)):
+            parameters.append(f"-DWRITE{index}={folder}")
+            profile += f'(allow file-read* file-write* (subpath (param "WRITE{index}")))\n'
         for index, path in enumerate(readable):
             parameters.append(f"-DREAD{index}={os.path.realpath(path)}")
             profile += f'(allow file-read* (subpath (param "READ{index}")))\n'
         process = spawn(
             ["/usr/bin/sandbox-exec", "-p", profile, *parameters, *job.argv()],
-            cwd=job.workspace,
-            env=job.environment(home=job.workspace, scratch=scratch),
             start_new_session=True,
+            **job.at_real_paths(scratch),
         )
         yield Started(process=process, group=process.pid)

@@ -15,7 +15,7 @@ import attrs
 from seccompy import syscall_name
 from seccompy.notify import Listener, Notification, RespFlag
 
-from ciel_shell._seccomp import checked, libc
+from ciel_sandbox._backends.seccomp import checked, libc
 
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW = 0x100

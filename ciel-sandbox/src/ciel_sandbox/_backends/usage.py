@@ -4,17 +4,17 @@ import os
 import re
 import time
 
-from ciel_shell._processes import read_status, recent_tree
-from ciel_shell._settings import ShellSettings
+from ciel_sandbox._backends.job import Job
+from ciel_sandbox._backends.processes import read_status, recent_tree
 
 
 class Usage:
     """Watches one command. A process that has not run cannot have grown or started another."""
 
-    def __init__(self, group: int, first: int, settings: ShellSettings) -> None:
+    def __init__(self, group: int, first: int, job: Job) -> None:
         self._group = group
         self._first = first
-        self._settings = settings
+        self._job = job
         self._has_proc = os.path.exists("/proc/self/stat")
         self._cpu_times: dict[int, int | None] = {}
         self._resident: dict[int, int] = {}
@@ -30,13 +30,13 @@ class Usage:
             return None
         self._measure(ran)
 
-        resident, settings = self._resident, self._settings
-        if len(resident) > settings.max_processes:
-            return f"It had more than {settings.max_processes} processes at once."
-        limit = settings.memory_mb * 2**20
+        resident, job = self._resident, self._job
+        if len(resident) > job.max_processes:
+            return f"It had more than {job.max_processes} processes at once."
+        limit = job.memory_mb * 2**20
         # The quick sum counts shared pages many times, so the slow one decides.
         if sum(resident.values()) > limit and sum(map(_share, resident, resident.values())) > limit:
-            return f"It used more than {settings.memory_mb} MB of memory."
+            return f"It used more than {job.memory_mb} MB of memory."
         return None
 
     def _measure(self, ran: set[int]) -> None:

@@ -12,8 +12,6 @@ from typing import Any
 
 import attrs
 
-from ciel_shell._settings import ShellSettings
-
 # Not all of /usr or /etc: applications live in /usr/src, and their secrets in /etc.
 _SYSTEM = """
     /bin /sbin /lib /lib64
@@ -34,30 +32,47 @@ _VARIABLES = {
 
 @attrs.frozen(kw_only=True)
 class Job:
-    """One command, and the real path of the folder that it works in."""
+    """One command, and all that it may reach. `workspace` is a real path."""
 
-    command: str
-    settings: ShellSettings
-    workspace: Path
+    command: str | Sequence[str]
+    network: bool = False
+    read: tuple[Path, ...] = ()
+    write: tuple[Path, ...] = ()
+    workspace: Path | None = None
+    cwd: Path | None = None
+    env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    memory_mb: int = 2048
+    max_processes: int = 256
 
     def argv(self) -> list[str]:
         """A shell that sets its limits, and runs the command once it is sent an empty line."""
         shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-        script = f'{self._limits()} && read -r _ || exit 126; exec </dev/null; eval "shift; $1"'
-        return [shell, "-c", script, os.path.basename(shell), self.command]
+        if isinstance(self.command, str):
+            action, words = 'exec </dev/null; eval "shift; $1"', [self.command]
+        else:
+            action, words = 'exec "$@"', list(self.command)
+        script = f"{self._limits()} && read -r _ || exit 126; {action}"
+        return [shell, "-c", script, os.path.basename(shell), *words]
 
     def environment(self, *, home: Path | str, scratch: Path | str) -> dict[str, str]:
         """Every variable of the command. None comes from this process."""
-        basics = _VARIABLES | {"HOME": str(home), "TMPDIR": str(scratch)}
-        secrets = {name: text.get_secret_value() for name, text in self.settings.secret_env.items()}
-        return basics | self.settings.env | secrets
+        return {**_VARIABLES, "HOME": str(home), "TMPDIR": str(scratch), **self.env}
+
+    def writable(self, scratch: Path) -> tuple[Path, ...]:
+        """The real path of all that it may change."""
+        return (self.workspace or scratch, scratch, *(path.resolve() for path in self.write))
+
+    def at_real_paths(self, scratch: Path) -> dict[str, Any]:
+        """The options of `spawn` for a back end under which every folder keeps its path."""
+        home = self.workspace or scratch
+        return {"cwd": self.cwd or home, "env": self.environment(home=home, scratch=scratch)}
 
     def _limits(self) -> str:
         if sys.platform != "linux":
             return "ulimit -c 0"
         import resource
 
-        memory = self.settings.memory_mb * 2**20
+        memory = self.memory_mb * 2**20
         _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
         if ceiling != resource.RLIM_INFINITY:
             memory = min(memory, ceiling)
@@ -75,7 +90,7 @@ class Started:
     readers: Mapping[int, Callable[[], None]] = attrs.Factory(dict)
 
 
-Sandbox = Callable[[Job], AbstractContextManager[Started]]
+Backend = Callable[[Job], AbstractContextManager[Started]]
 """A back end. It raises OSError, and runs nothing, if it cannot confine the job."""
 
 
@@ -88,7 +103,7 @@ def system_paths(*, network: bool) -> tuple[str, ...]:
 
 def spawn(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
     pipe = subprocess.PIPE
-    return subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, **options)
+    return subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, **options)
 
 
 def reap(group: int) -> None:
@@ -101,7 +116,7 @@ def reap(group: int) -> None:
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A place for temporary files that lasts as long as one command."""
-    folder = Path(tempfile.mkdtemp(prefix="ciel-shell-")).resolve()
+    folder = Path(tempfile.mkdtemp(prefix="ciel-sandbox-")).resolve()
     try:
         yield folder
     finally:

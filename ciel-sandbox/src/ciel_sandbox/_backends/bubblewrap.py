@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
-from ciel_shell import _seccomp
-from ciel_shell._job import Job, Started, reap, scratch_folder, spawn, system_paths
+from ciel_sandbox._backends import seccomp
+from ciel_sandbox._backends.job import Job, Started, reap, scratch_folder, spawn, system_paths
 
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -29,7 +29,7 @@ def start(job: Job) -> Iterator[Started]:
     program, sizes_tmpfs = _installed()
     with ExitStack() as stack:
         if sizes_tmpfs:
-            temporary = ["--size", str(job.settings.memory_mb * 2**20), "--tmpfs", "/tmp"]
+            temporary = ["--size", str(job.memory_mb * 2**20), "--tmpfs", "/tmp"]
         else:
             temporary = ["--bind", str(stack.enter_context(scratch_folder())), "/tmp"]
         # These are closed at once, since all tenants share the host's limit on descriptors.
@@ -68,7 +68,7 @@ class _Files:
 
     def holding(self, data: bytes) -> str:
         if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("ciel-shell")
+            descriptor = os.memfd_create("ciel-sandbox")
         else:  # a Python that was built for old systems
             descriptor, path = tempfile.mkstemp()
             os.unlink(path)
@@ -85,11 +85,11 @@ class _Files:
 
 def _options(job: Job, files: _Files) -> Iterator[str]:
     yield from ("--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--hostname", "sandbox")
-    yield from ("--seccomp", files.holding(_seccomp.for_bubblewrap()))
-    if job.settings.network:
+    yield from ("--seccomp", files.holding(seccomp.for_bubblewrap()))
+    if job.network:
         yield "--share-net"
 
-    system = system_paths(network=job.settings.network)
+    system = system_paths(network=job.network)
     with os.scandir("/usr") as entries:
         covered = [entry.path for entry in entries if entry.path not in system and _holds(entry)]
     yield from ("--ro-bind", "/usr", "/usr")
@@ -110,14 +110,21 @@ def _options(job: Job, files: _Files) -> Iterator[str]:
     for link, target in _LINKS.items():
         yield from ("--symlink", target, link)
     yield from ("--proc", "/proc")
-    for path in job.settings.readable:
+    if job.cwd:  # It is empty, unless one of the mounts below fills it.
+        yield from ("--dir", str(job.cwd))
+    for path in job.read:
         yield from ("--ro-bind", str(path), str(path))
     # Last, so that no mount ever follows a link that a command has left there.
-    yield from ("--bind", str(job.workspace), "/workspace", "--chdir", "/workspace")
+    for path in job.write:
+        yield from ("--bind", str(path), str(path))
+    home = "/workspace" if job.workspace else "/tmp"
+    if job.workspace:
+        yield from ("--bind", str(job.workspace), home)
+    yield from ("--chdir", str(job.cwd or home))
     for name in ("/proc", *covered, "/"):
         yield from ("--remount-ro", name)
 
-    for name, value in job.environment(home="/workspace", scratch="/tmp").items():
+    for name, value in job.environment(home=home, scratch="/tmp").items():
         yield from ("--setenv", name, value)
 
 

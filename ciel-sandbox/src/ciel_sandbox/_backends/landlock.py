@@ -22,13 +22,14 @@ import landlockpy
 from landlockpy import AccessFS, AccessNet, Ruleset, Scope
 from seccompy.notify import Listener
 
-from ciel_shell import _seccomp
-from ciel_shell._broker import Broker
-from ciel_shell._job import Job, Started, reap, scratch_folder, spawn, system_paths
+from ciel_sandbox._backends import seccomp
+from ciel_sandbox._backends.broker import Broker
+from ciel_sandbox._backends.job import Job, Started, reap, scratch_folder, spawn, system_paths
 
 _OLDEST_ABI = 3  # before it, any file could be truncated
 _READ_FILE = AccessFS.READ_FILE | AccessFS.EXECUTE
 _READ_FOLDER = _READ_FILE | AccessFS.READ_DIR
+_WRITE_FILE = _READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE
 _NEVER = AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK | AccessFS.IOCTL_DEV
 # Landlock cannot hide a file, and programs that do without these fail when they are refused.
 _HARMLESS = """
@@ -54,7 +55,7 @@ def start(job: Job) -> Iterator[Started]:
         # That thread shares the command's sandbox and our memory: it must be gone first.
         while os.path.exists(thread):
             time.sleep(0.0001)
-        broker = Broker(listener=listener, writable=(job.workspace, scratch), group=group)
+        broker = Broker(listener=listener, writable=job.writable(scratch), group=group)
         yield Started(process=process, group=group, readers={listener.fileno(): broker.answer})
 
 
@@ -68,7 +69,7 @@ def _in_new_thread(function: Callable[[], _Launched]) -> _Launched:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=work, name="ciel-shell", daemon=True).start()
+    threading.Thread(target=work, name="ciel-sandbox", daemon=True).start()
     return outcome.result()
 
 
@@ -81,15 +82,15 @@ def _launch(job: Job, scratch: Path, ruleset: Ruleset, group: int, host_thread: 
     """Confine this thread for good, and start the command from it."""
     if (thread := _this_thread()) == host_thread:
         raise OSError("threads are greenlets here, as under gevent, so it would confine the host")
-    program = _seccomp.for_landlock(
-        network=job.settings.network, signals_are_scoped=Scope.SIGNAL in ruleset.scoped
+    program = seccomp.for_landlock(
+        network=job.network, signals_are_scoped=Scope.SIGNAL in ruleset.scoped
     )
-    argv, environment = job.argv(), job.environment(home=job.workspace, scratch=scratch)
-    _seccomp.keep_in_group(group)
+    argv, options = job.argv(), job.at_real_paths(scratch)
+    seccomp.keep_in_group(group)
     ruleset.restrict()
     _drop_capabilities()
-    listener = _seccomp.load(program)
-    process = spawn(argv, cwd=job.workspace, env=environment, process_group=group)
+    listener = seccomp.load(program)
+    process = spawn(argv, process_group=group, **options)
     return thread, listener, process
 
 
@@ -98,22 +99,22 @@ def _ruleset(job: Job, scratch: Path) -> Ruleset:
     ruleset = Ruleset(handled_net=AccessNet.NONE, scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET)
     harmless = [path for pattern in _HARMLESS.split() for path in glob.glob(pattern)]
     for path in (
-        *system_paths(network=job.settings.network),
+        *system_paths(network=job.network),
         *harmless,
-        *map(str, job.settings.readable),
+        *map(str, job.read),
     ):
         ruleset.allow_path(path, _READ_FOLDER if os.path.isdir(path) else _READ_FILE)
     for device in ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"):
         ruleset.allow_path(device, AccessFS.READ_FILE | AccessFS.WRITE_FILE)
-    for folder in job.workspace, scratch:
-        ruleset.allow_path(folder, ruleset.handled_fs & ~_NEVER)
+    for place in job.writable(scratch):
+        ruleset.allow_path(place, ruleset.handled_fs & ~_NEVER if place.is_dir() else _WRITE_FILE)
     return ruleset
 
 
 def _drop_capabilities() -> None:
     """With no_new_privs set, not even root's programs get them back."""
     header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
-    _seccomp.checked(_seccomp.libc.capset(header, bytes(24)))
+    seccomp.checked(seccomp.libc.capset(header, bytes(24)))
 
 
 @contextmanager
