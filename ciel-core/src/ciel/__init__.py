@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ciel._tools.injection import Resource
 from ciel._tools.settings import Settings, WorkspaceSettings
 from ciel._tools.tool import Call, ToolFunction, Toolset, tool
+from ciel._values.connections import Connection
 from ciel._values.context import Caller, Context
 from ciel._values.deferred import Deferred
 from ciel._values.errors import (
@@ -15,6 +16,7 @@ from ciel._values.errors import (
     LimitExceeded,
     PluginError,
     TenantRequired,
+    TokenRejected,
     ToolError,
     ToolUnavailable,
     UnknownRun,
@@ -41,6 +43,7 @@ __all__ = [
     "Caller",
     "CielError",
     "ConfigError",
+    "Connection",
     "Context",
     "Decision",
     "Deferred",
@@ -51,6 +54,7 @@ __all__ = [
     "Resource",
     "Settings",
     "TenantRequired",
+    "TokenRejected",
     "ToolError",
     "ToolFunction",
     "ToolResult",

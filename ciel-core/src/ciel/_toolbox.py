@@ -101,27 +101,32 @@ class Toolbox(PipelineOwner):
 
     def specs(self, **caller: Unpack[CallerOptions]) -> list[ToolSpec]:
         """What a model may be told of a caller's tools."""
-        return [tool.spec for tool in run_sync(self._view("specs", caller)).tools]
+        return [tool.spec for tool in run_sync(self._view("specs", caller)).described_tools]
 
     async def aspecs(self, **caller: Unpack[CallerOptions]) -> list[ToolSpec]:
         """The async version of `specs`."""
-        return [tool.spec for tool in (await self._view("aspecs", caller)).tools]
+        return [tool.spec for tool in (await self._view("aspecs", caller)).described_tools]
 
     def tools(self, **caller: Unpack[CallerOptions]) -> list[Tool]:
         """A caller's tools with their options, the config's `approval` included."""
-        return list(run_sync(self._view("tools", caller)).tools)
+        return list(run_sync(self._view("tools", caller)).described_tools)
 
     async def atools(self, **caller: Unpack[CallerOptions]) -> list[Tool]:
         """The async version of `tools`."""
-        return list((await self._view("atools", caller)).tools)
+        return list((await self._view("atools", caller)).described_tools)
 
-    def all_tools(self, *, tenant_id: str | None = None) -> list[Tool]:
-        """A tenant's tools whatever their `roles` and `available` say. Never show it to a user."""
-        return run_sync(self.aall_tools(tenant_id=tenant_id))
+    def all_tools(self, *, tenant_id: str | None = None, user: str | None = None) -> list[Tool]:
+        """A tenant's tools whatever their `roles` and `available` say. Never show it to a user.
 
-    async def aall_tools(self, *, tenant_id: str | None = None) -> list[Tool]:
+        With `user`, it has the tools that are listed with that user's access token.
+        """
+        return run_sync(self.aall_tools(tenant_id=tenant_id, user=user))
+
+    async def aall_tools(
+        self, *, tenant_id: str | None = None, user: str | None = None
+    ) -> list[Tool]:
         """The async version of `all_tools`."""
-        return list((await self._pipeline.tenants.resolve(tenant_id)).catalog.tools)
+        return list((await self._pipeline.tenants.resolve(tenant_id, None, user)).catalog.tools)
 
     def search(
         self, query: str, *, limit: int = 5, **caller: Unpack[CallerOptions]
@@ -140,13 +145,15 @@ class Toolbox(PipelineOwner):
         found = await view.search(query, limit, self._pipeline.ranker, caller.get("tenant_id"))
         return [tool.spec for tool in found]
 
-    def faults(self, *, tenant_id: str | None = None) -> dict[str, str]:
+    def faults(self, *, tenant_id: str | None = None, user: str | None = None) -> dict[str, str]:
         """Each of a tenant's toolsets that is out of reach, wholly or in part, with the reason."""
-        return run_sync(self.afaults(tenant_id=tenant_id))
+        return run_sync(self.afaults(tenant_id=tenant_id, user=user))
 
-    async def afaults(self, *, tenant_id: str | None = None) -> dict[str, str]:
+    async def afaults(
+        self, *, tenant_id: str | None = None, user: str | None = None
+    ) -> dict[str, str]:
         """The async version of `faults`."""
-        return (await self._pipeline.tenants.resolve(tenant_id)).faults()
+        return (await self._pipeline.tenants.resolve(tenant_id, None, user)).faults()
 
     def limits(self, *, tenant_id: str | None = None) -> Limits:
         """What a tenant and each of its users may spend."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from ciel._agent.loop import well_formed
+from ciel._agent.loop import FROM_CIEL, well_formed
 from ciel._values.chat import ChatMessage, ToolCall, with_unique_ids
 from ciel._values.media import Media
 from ciel._values.names import wire_name
@@ -98,7 +98,8 @@ def _masked_message(given: ChatMessage | Mapping[str, Any], mask: Mask) -> ChatM
         ToolCall(call.id, call.name, arguments, fault=fault)
         for call, (arguments, fault, _) in zip(calls, masked[2], strict=True)
     ]
-    return attrs.evolve(message, content=masked[0], tool_calls=calls, extra={})
+    extra = {FROM_CIEL: True} if FROM_CIEL in message.extra else {}
+    return attrs.evolve(message, content=masked[0], tool_calls=calls, extra=extra)
 
 
 def _masked(value: Any, mask: Mask) -> Any:

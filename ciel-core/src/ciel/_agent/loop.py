@@ -7,8 +7,8 @@
 3. In a reply that hit the token limit or is a refusal, no call runs; each is told why.
 4. Every call gets an id of its own, arguments that are a JSON object, and exactly one result.
    The calls past `calls_per_reply` get theirs at once, and do not run.
-5. A result of `approval_pending`, `result_pending` or `in_progress` is provisional. The run waits,
-   and `resumed` opens those calls again.
+5. The result of a pending call, and `in_progress`, are provisional. The run waits, and `resumed`
+   opens those calls again.
 6. After `max_turns` replies the run ends, once the last calls have their results.
 
 A driver asks `next_step`, does what it says, and passes the outcome to `advance`.

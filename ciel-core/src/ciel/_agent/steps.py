@@ -21,7 +21,7 @@ from ciel._agent.options import AgentSettings, RunOptions
 from ciel._agent.output import OUTPUT_TOOL, OutputFormat, format_of_stored, format_of_type
 from ciel._agent.reply_text import is_call_in_text
 from ciel._agent.state import RunInfo, RunState
-from ciel._agent.summaries import Summarizer
+from ciel._agent.summaries import Summarizer, is_from_user
 from ciel._agent.tool_selection import ToolSelection
 from ciel._aio.slots import Slots, call_in_slots
 from ciel._aio.tasks import deadline
@@ -138,7 +138,7 @@ class StepRunner:
 
     async def open_scope(self, info: RunInfo, deps: Any) -> Scope:
         """Return the scope of a stored run."""
-        tenant = await self.pipeline.tenants.resolve(info.tenant_id)
+        tenant = await self.pipeline.tenants.resolve(info.tenant_id, None, info.user, info.roles)
         scope = Scope(
             tenant, info.user, info.roles, deps, info.session_id, info.metadata, info.run_id
         )
@@ -172,7 +172,7 @@ class StepRunner:
             raise
 
     async def _ask(self, scope: Scope, state: RunState) -> ChatResponse:
-        scope.update_tenant(await self.pipeline.tenants.resolve(scope.tenant.id))
+        await scope.refresh(self.pipeline.tenants)
         view, info, messages = await scope.visible_tools(), state.info, state.messages
         stored, system = _NOT_STORED, _NO_MESSAGES
         if info.remember:
@@ -264,7 +264,8 @@ class StepRunner:
         results: dict[int, ToolResult],
     ) -> None:
         """Run open calls, and put their results in `results`, even if it is cancelled."""
-        scope.update_tenant(await self.pipeline.tenants.resolve(scope.tenant.id))
+        await scope.refresh(self.pipeline.tenants)
+        scope.user_messages = functools.partial(self._user_messages, state)
         calls, emit, view = state.calls, scope.emit, None
         if emit or any(map(self._selection.may_be_search, calls)):
             view = await scope.visible_tools()
@@ -289,8 +290,16 @@ class StepRunner:
         if outage:
             raise outage
 
+    async def _user_messages(self, state: RunState) -> list[str]:
+        messages = state.messages
+        if state.info.remember:
+            stored = await self.conversations().read(state.info)
+            messages = (*stored.summary, *stored.messages, *messages)
+        return [message.content for message in messages if is_from_user(message)]
+
     async def startable(self, state: RunState) -> list[int]:
-        tenant = await self.pipeline.tenants.resolve(state.info.tenant_id)
+        info = state.info
+        tenant = await self.pipeline.tenants.resolve(info.tenant_id, None, info.user, info.roles)
         unanswered = {place for place, answer in enumerate(state.answers) if answer is None}
         for batches in serial_batches(tenant.catalog, [call.name for call in state.calls]):
             open_batches = [batch for batch in batches if unanswered.intersection(batch)]

@@ -30,7 +30,7 @@ from ciel._values.result import REFUSALS, ToolResult, failure
 TIMEOUT_SECONDS = 600
 
 _RESULT_CHARS = 300
-_NOT_RUN = (*REFUSALS, "busy", "approval_pending")
+_NOT_RUN = (*REFUSALS, "busy", "approval_pending", "sign_in_pending")
 _LASTING_ERRORS = (ProviderError, PluginError, ToolError, ValueError)
 _ENDINGS = {
     "max_turns": "it used up its turns",
@@ -56,7 +56,7 @@ def agent_tool(runner: StepRunner, max_turns: int, options: ToolOptions) -> Tool
         return response.text if response.output is None else response.output
 
     # Starting it again only continues its stored run.
-    defaults: ToolOptions = {"timeout": TIMEOUT_SECONDS, "idempotent": True}
+    defaults = ToolOptions(timeout=TIMEOUT_SECONDS, idempotent=True, only_calls_tools=True)
     built = tool(ask, **defaults | options).as_tool
     binding_of(built).inner_tool_names = runner.pipeline.tenants.common_tool_names()
     return built
@@ -106,7 +106,7 @@ def _will_pass(error: Exception, parent: CallRecord) -> bool:
 
 async def _inner_scope(runner: StepRunner, nested: NestedCalls) -> Scope:
     parent, outer = nested.parent, nested.parent.scope
-    tenant = await runner.pipeline.tenants.resolve(outer.tenant.id)
+    tenant = await runner.pipeline.tenants.resolve(outer.tenant.id, None, outer.user, outer.roles)
     scope = Scope(
         tenant, outer.user, outer.roles, outer.deps, outer.session_id, outer.metadata, outer.run_id
     )

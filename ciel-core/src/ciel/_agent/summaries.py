@@ -37,7 +37,10 @@ _SHORTEST_EXCERPT = 20
 
 
 def is_from_user(message: ChatMessage) -> bool:
-    return message.role == "user" and FROM_CIEL not in message.extra
+    if message.role != "user" or FROM_CIEL in message.extra:
+        return False
+    # A host may pass a summary back as history, and keep only its role and text.
+    return not message.content.startswith(_INTRODUCTION)
 
 
 class Summarizer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, cast
 
 import attrs
@@ -11,7 +11,7 @@ from pydantic import Field
 from ciel._agent.loop import FROM_CIEL
 from ciel._agent.state import RunInfo
 from ciel._calls.scope import Scope
-from ciel._tenants.catalog import ToolView
+from ciel._tenants.catalog import Catalog, ToolView
 from ciel._tools.tool import Tool, tool
 from ciel._values.chat import ChatMessage, ToolCall
 from ciel._values.context import Context, scope_of
@@ -20,13 +20,14 @@ from ciel._values.spec import ToolSpec
 
 MOST_SUGGESTED = 16
 MOST_FOUND = 8
+CHARS_PER_TOOL = 3000  # This is the average that a request has room for.
 
 _MOST_RECALLED = 64
 _FOUND = "You can now call:"
 
 
 class ToolSelection:
-    """Offers `search_tools`, the best matches for the prompt, and what the conversation found.
+    """Offers `search_tools`, pinned tools, the best matches for the prompt, and what was found.
 
     What it found is read back from the messages, so it lasts wherever the history goes.
     """
@@ -35,6 +36,7 @@ class ToolSelection:
         if max_tools < 2:
             raise ValueError("max_tools must be at least 2: one to search with and one to find.")
         self._max_tools = max_tools
+        self._max_chars = max(max_tools, 64) * CHARS_PER_TOOL
         self._ranker = ranker
         self._search_tool: Tool | None = None
 
@@ -43,7 +45,7 @@ class ToolSelection:
 
     def search_tool(self, view: ToolView) -> Tool | None:
         """Return the tool to search with, if a caller has too many tools to be offered all."""
-        if len(view.tools) <= self._max_tools:
+        if self._fits(view):
             return None
         search = self._search_tool = (
             self._search_tool or tool(self.search_tools, read_only=True).as_tool
@@ -55,12 +57,15 @@ class ToolSelection:
         return search
 
     def is_needed(self, scope: Scope) -> bool:
-        return len(scope.tenant.catalog.tools) > self._max_tools
+        return not self._fits(scope.tenant.catalog)
+
+    def _fits(self, all: Catalog | ToolView) -> bool:
+        return len(all.tools) <= self._max_tools and all.size <= self._max_chars
 
     async def suggest(self, scope: Scope, messages: Sequence[ChatMessage]) -> tuple[str, ...]:
         """Return the names of the tools that best match the end of a conversation."""
         view, limit = await scope.visible_tools(), min(MOST_SUGGESTED, self._max_tools // 2)
-        if len(view.tools) <= self._max_tools:
+        if self._fits(view):
             return ()
         typed = [m for m in messages if m.role == "user" and FROM_CIEL not in m.extra]
         *earlier, prompt = [message.content for message in typed]
@@ -77,15 +82,28 @@ class ToolSelection:
         search_tool = self.search_tool(view)
         if search_tool is None:
             return view.wire_specs, None
-        suggested = list(filter(None, map(view.find, info.suggested)))
-        names = tuple([tool.spec.wire_name for tool in suggested])
-        search = ToolSearch(search_tool.name, view.wire_specs, names)
+        suggested = self._that_fit(view, filter(None, map(view.find, info.suggested)))
+        first = list(dict.fromkeys([*view.pinned, *suggested]))
+        names = tuple([tool.spec.wire_name for tool in first])
+        all_specs = view.wire_specs_of(view.tools, first) if view.pinned else view.wire_specs
+        search = ToolSearch(search_tool.name, all_specs, names)
         found = list(filter(None, map(view.find, _names_in(messages, search))))
-        offered = dict.fromkeys([*suggested, *found])  # New ones go last, which keeps caches warm.
-        by_priority = list(dict.fromkeys([*reversed(found), *suggested]))
-        for surplus in by_priority[self._max_tools - 1 :]:
-            del offered[surplus]
-        return (search_tool.spec, *map(view.catalog.wire_specs.__getitem__, offered)), search
+        kept = {*view.pinned, *self._that_fit(view, [*reversed(found), *suggested])}
+        # New ones go last, which keeps caches warm.
+        offered = [tool for tool in dict.fromkeys([*first, *found]) if tool in kept]
+        return (search_tool.spec, *view.wire_specs_of(offered, first)), search
+
+    def _that_fit(self, view: ToolView, by_priority: Iterable[Tool]) -> list[Tool]:
+        """Keep the tools that a request has room for, beside the pinned ones."""
+        pinned, sizes = set(view.pinned), view.catalog.sizes
+        most = max(self._max_tools - 1 - len(pinned), min(MOST_FOUND, self._max_tools - 1))
+        kept: list[Tool] = []
+        room = self._max_chars
+        for each in dict.fromkeys(by_priority):
+            if each not in pinned and len(kept) < most and (sizes[each] <= room or not kept):
+                kept.append(each)
+                room -= sizes[each]
+        return kept
 
     async def search_tools(
         self,

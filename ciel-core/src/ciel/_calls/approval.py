@@ -65,24 +65,32 @@ class Decision:
 Approver = Callable[[Call], bool | Decision | Awaitable[bool | Decision]]
 
 
-async def ask_approver(
-    call: Call, rule: Approval, approver: Approver, threads: Slots
-) -> Decision | None:
-    """Return the approver's decision, or None if the rule says that this call needs none."""
+async def ask_rule(call: Call, rule: Approval) -> bool | Decision:
+    """Tell whether a tool's own rule wants approval for a call. If it raises, deny the call."""
+    if not callable(rule):
+        return rule
     try:
-        if callable(rule):
-            needed = rule(call)
-            if (await needed if inspect.isawaitable(needed) else needed) is False:
-                return None
+        needed = rule(call)
+        return (await needed if inspect.isawaitable(needed) else needed) is not False
+    except BaseException as error:
+        return _deny_after(error, call)
+
+
+async def ask_approver(call: Call, approver: Approver, threads: Slots) -> Decision:
+    try:
         slots = [(threads, call.context.tenant_id)]
         return as_decision(await call_in_slots(approver, call, slots=slots))
     except NoFreeThread:
         return Decision.deny("too many calls are waiting for approval")
     except BaseException as error:
-        if must_propagate(error):
-            raise
-        log_failure(f"The approval of {call.name!r} failed.", error, call.context.mask)
-        return Decision.deny("its approval could not be checked")
+        return _deny_after(error, call)
+
+
+def _deny_after(error: BaseException, call: Call) -> Decision:
+    if must_propagate(error):
+        raise error
+    log_failure(f"The approval of {call.name!r} failed.", error, call.context.mask)
+    return Decision.deny("its approval could not be checked")
 
 
 async def leave_to_journal(call: Call) -> Decision:
@@ -101,15 +109,18 @@ def as_decision(answer: object) -> Decision:
 
 def refusal(call: Call, decision: Decision) -> ToolResult:
     """Return the outcome of a call that was not approved."""
+    metadata = audit_fields(decision) | ({"concerns": list(call.concerns)} if call.concerns else {})
     if decision.verdict == "wait":
         return ToolResult(
             error="The tool has not run: the call is waiting for a person's approval.",
             error_kind="approval_pending",
-            metadata={**audit_fields(decision), "arguments": call.masked_arguments},
+            metadata={**metadata, "arguments": call.masked_arguments},
         )
     reason = str(decision.reason or "it was not approved")
     error = f"The tool did not run: {reason.rstrip('.')}."
-    return ToolResult(error=error, error_kind="denied", metadata=audit_fields(decision))
+    if call.only_guard_asks:  # The model can then ask the user to name the target.
+        error = " ".join([error, *call.concerns])
+    return ToolResult(error=error, error_kind="denied", metadata=metadata)
 
 
 def with_notes(result: ToolResult) -> ToolResult:

@@ -16,17 +16,18 @@ from typing import Any
 from ciel._aio import tasks
 from ciel._aio.background import run_in_background
 from ciel._aio.threads import Job
+from ciel._calls.connections import SOURCE_SECONDS
 from ciel._calls.injection import Injector
 from ciel._calls.iterators import drain_on_this_loop
 from ciel._calls.journal import HostOutage
 from ciel._calls.nested import NestedCalls
 from ciel._calls.scope import CallRecord
-from ciel._tenants.resolver import TenantResolver
+from ciel._tenants.tenant import Tenant
 from ciel._tools.tool import Tool, binding_of
 from ciel._values.context import Context
 from ciel._values.deferred import Deferred
 from ciel._values.encoding import Encoder, QuickEncoder, TooSlowForLoop, digest_of, drained
-from ciel._values.errors import ToolError, ToolUnavailable, innermost
+from ciel._values.errors import TokenRejected, ToolError, ToolUnavailable, innermost
 from ciel._values.result import (
     PROVISIONAL,
     REFUSALS,
@@ -51,7 +52,10 @@ def longest_seconds(tool: Tool | None) -> float:
     """Return how long all the attempts at one call can take."""
     if tool is None:
         return 0
-    return (tool.retries + 1) * (tool.timeout + GRACE_SECONDS) + tool.retries * _LONGEST_PAUSE
+    attempts, seconds = tool.retries + 1, tool.timeout + GRACE_SECONDS
+    if connections := len(binding_of(tool).connections):  # A refused token gives a further attempt.
+        attempts, seconds = attempts + 1, seconds + connections * SOURCE_SECONDS
+    return attempts * seconds + tool.retries * _LONGEST_PAUSE
 
 
 def _is_pending(error: BaseException) -> bool:
@@ -64,10 +68,12 @@ class Attempt:
     Attributes:
         may_retry: The tool has failed in a way that a further attempt could fix.
         tenant_has_changed: The tenant changed while resources opened, so the tool did not begin.
+        rejection: The service has refused the tool's access token, and nothing was done.
     """
 
     may_retry = False
     tenant_has_changed = False
+    rejection: TokenRejected | None = None
     _work: asyncio.Future[None]  # The tool's task, or a future that stands for its thread.
     _job: Job | None = None
     _stop_reason: tuple[ErrorKind, str] | None = None
@@ -80,7 +86,7 @@ class Attempt:
         record: CallRecord,
         tool: Tool,
         injector: Injector,
-        tenants: TenantResolver,
+        is_current: Callable[[Tenant], bool],
         nested: NestedCalls | None,
         can_defer: bool,
     ) -> None:
@@ -89,7 +95,7 @@ class Attempt:
         self._tool = tool
         self._binding = binding_of(tool)
         self._injector = injector
-        self._tenants = tenants
+        self._is_current = is_current
         self._nested = nested
         self._began_earlier = record.has_begun
 
@@ -160,6 +166,9 @@ class Attempt:
         text = record.scope.report(f"The tool {self._tool.name!r} raised.", error)
         if self._did_nothing(innermost(error)):
             record.has_begun = False
+            if isinstance(rejection := innermost(error), TokenRejected) and record.tokens:
+                self.rejection = rejection
+                return record.fail("failed", text, error)
             if _is_pending(innermost(error)) and not record.why_it_cannot_wait:
                 metadata = {"arguments": record.call().masked_arguments}
                 waits = ToolResult(error=text, error_kind="approval_pending", metadata=metadata)
@@ -245,11 +254,11 @@ class Attempt:
         if not (context and self._binding.injections):
             return await self._finish(self._call({}, context))
         async with contextlib.AsyncExitStack() as leases:
+            record, owner = self._record, self._tool.toolset
             injected = await self._injector.fill(
-                self._binding.injections, self._record.scope, self._tool.toolset, context, leases
+                self._binding.injections, record.scope, owner, context, leases, record.tokens
             )
-            tenant = self._record.scope.tenant
-            if self._tenants.cached(tenant.id) is not tenant:
+            if not self._is_current(record.scope.tenant):
                 self.tenant_has_changed = True
                 return None
             try:

@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from ciel._aio.pool import ResourcePool, lease_from
 from ciel._aio.slots import Held, Slots, call_in_slots
 from ciel._aio.tasks import deadline, must_propagate
+from ciel._calls.connections import NoToken, Tokens, TokenSources, sign_in_tool
 from ciel._calls.scope import Scope
 from ciel._tenants.discovery import Listing, ToolList
 from ciel._tenants.tenant import Tenant
 from ciel._tools.injection import Injection, Resource, needs_of
-from ciel._tools.tool import Toolset, adopt, discovery_needs
+from ciel._tools.tool import Toolset, adopt, binding_of, connections_to_list, discovery_needs
+from ciel._values.connections import Connection
 from ciel._values.context import Context, copy_as, without
-from ciel._values.errors import DefinitionError, ToolError, describe
+from ciel._values.errors import DefinitionError, TokenRejected, ToolError, describe
 
 DISCOVERY_SECONDS = 300
 _DISCOVERY_THREADS = 4  # This many stuck attempts may hold a thread, per tenant and toolset.
@@ -28,7 +30,8 @@ _LONGEST_FAULT = 4000
 class Injector:
     """Supplies contexts and settings, and lends out the resources of each tenant and user."""
 
-    def __init__(self) -> None:
+    def __init__(self, token_sources: TokenSources) -> None:
+        self._token_sources = token_sources
         self.pool = ResourcePool()
         self._discovery_threads = Slots(_DISCOVERY_THREADS)
         self._resource_threads = Slots(_RESOURCE_THREADS)
@@ -40,6 +43,7 @@ class Injector:
         owner: Toolset | None,
         context: Context,
         leases: contextlib.AsyncExitStack,
+        tokens: Mapping[Connection, str],
     ) -> dict[str, Any]:
         """Return a value for each parameter. Resources stay open until `leases` closes."""
         values: dict[str, Any] = {}
@@ -48,6 +52,8 @@ class Injector:
                 values[name] = context
             elif isinstance(wanted, Resource):
                 values[name] = await self._lease(wanted, scope, owner, leases)
+            elif isinstance(wanted, Connection):
+                values[name] = tokens[wanted]
             elif issubclass(wanted, Context):
                 values[name] = copy_as(wanted, context)
             else:
@@ -56,11 +62,15 @@ class Injector:
 
     async def list_tools(self, tenant: Tenant, toolset: Toolset) -> Listing:
         """Run a toolset's `discover` for a tenant. A failure becomes the listing's fault."""
-        scope = Scope(tenant)
+        is_per_user = bool(connections_to_list(toolset))
+        scope = Scope(tenant, tenant.user, tenant.roles) if is_per_user else Scope(tenant)
         try:
             late = f"It did not list its tools within {DISCOVERY_SECONDS} s."
             async with deadline(DISCOVERY_SECONDS, late):
-                found = await self._discover(scope, toolset)
+                found = await self._discover_with_tokens(scope, toolset)
+        except NoToken:  # The user may sign in at any moment, so the sources are asked each time.
+            signed_out = (sign_in_tool(toolset),)
+            return Listing(signed_out, None, lambda: True, is_complete=False, needs_sign_in=True)
         except BaseException as error:
             if must_propagate(error):
                 raise
@@ -69,20 +79,35 @@ class Injector:
         tools, problems = [], list(found.faults)
         for given in found:
             try:
-                tools.append(adopt(toolset, given))
+                tool = adopt(toolset, given)
+                if toolset in tenant.own.settings and binding_of(tool).connections:
+                    raise DefinitionError("A tenant's own toolset cannot use a connection.")
+                tools.append(tool)
             except DefinitionError as error:
                 problems.append(f"A tool is left out. {error}")
         fault = scope.mask(" ".join(problems))[:_LONGEST_FAULT] or None
-        return Listing(tuple(tools), fault, found.is_outdated, found.is_complete)
+        is_complete = found.is_complete and not is_per_user  # Another user may have other tools.
+        return Listing(tuple(tools), fault, found.is_outdated, is_complete)
 
     def evict(self, tenant_id: str | None) -> None:
         self.pool.evict(lambda key: key[0] == tenant_id)
 
-    async def _discover(self, scope: Scope, toolset: Toolset) -> list[Any]:
+    async def _discover_with_tokens(self, scope: Scope, toolset: Toolset) -> list[Any]:
+        if not (connections := connections_to_list(toolset)):
+            return await self._discover(scope, toolset, {})
+        fetch = functools.partial(self._token_sources.fetch, connections, scope, scope.context())
+        tokens = await fetch({}, None)
+        try:
+            return await self._discover(scope, toolset, tokens)
+        except TokenRejected as rejection:
+            return await self._discover(scope, toolset, await fetch(tokens, rejection))
+
+    async def _discover(self, scope: Scope, toolset: Toolset, tokens: Tokens) -> list[Any]:
         assert toolset.discover
         async with contextlib.AsyncExitStack() as leases:
-            context = without(scope.context(), "user", "roles", "deps")
-            values = await self.fill(discovery_needs(toolset), scope, toolset, context, leases)
+            context = without(scope.context(), "deps", *(() if tokens else ("user", "roles")))
+            needs = discovery_needs(toolset)
+            values = await self.fill(needs, scope, toolset, context, leases, tokens)
             discover = functools.partial(toolset.discover, **values)
             slots = [(self._discovery_threads, (scope.tenant.id, toolset))]
             found: list[Any] = await call_in_slots(discover, slots=slots)
@@ -127,7 +152,7 @@ class Injector:
         opening = [(self._resource_threads, (scope.tenant.id, "open"))]
         closing = [(self._resource_threads, (scope.tenant.id, "close"))]
         async with contextlib.AsyncExitStack() as stack:
-            values = await self.fill(needs_of(resource), scope, owner, context, stack)
+            values = await self.fill(needs_of(resource), scope, owner, context, stack, {})
             if inspect.isasyncgenfunction(resource.factory):
                 opened = resource.factory(**values)
             else:

@@ -31,6 +31,9 @@ class CallJournal(Protocol):
       repeats: one with its key or, if it has none, an equal one. Without this method, only a call
       with a key can be suspended.
 
+    With `async sign_in(call, request)`, a journal keeps the calls that wait for an access token.
+    Its `Decision` is `wait` under an id, `deny`, or `approve` if a token has come meanwhile.
+
     A tool can return `Deferred` only if the journal has `async defer(call, result)`. It is called
     in place of `settle`, and later claims get that result until the real one has been supplied.
     """

@@ -106,7 +106,7 @@ class ToolProvider(PipelineOwner):
         """What a model may be told of a caller's tools."""
         check_options("ToolProvider.specs", caller, CallerOptions.__annotations__)
         scope = await self._pipeline.open_scope(caller)
-        return [tool.spec for tool in (await scope.visible_tools()).tools]
+        return [tool.spec for tool in (await scope.visible_tools()).described_tools]
 
 
 @public("ciel.runtime")

@@ -15,10 +15,8 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
-
-import attrs
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ciel._aio.slots import Slots
 from ciel._aio.tasks import keep, resolve
@@ -31,16 +29,20 @@ from ciel._values.context import Arguments
 from ciel._values.encoding import digest_of
 from ciel._values.errors import CielError, ToolError
 from ciel._values.names import wire_name
-from ciel._values.response import pending_calls
-from ciel._values.result import SUB_AGENT_USAGE, ErrorKind, ToolResult, sub_agent_usage
+from ciel._values.response import WAITS, pending_calls
+from ciel._values.result import SUB_AGENT_USAGE, ToolResult, sub_agent_usage
+from ciel._values.spec import ToolSpec
 
 if TYPE_CHECKING:
     from ciel._calls.pipeline import Pipeline
+
+T = TypeVar("T")
 
 MAX_DEPTH = 8
 MAX_NESTED_CALLS = 10_000
 
 _TOO_DEEP = f"calls are nested over the limit of {MAX_DEPTH} levels"
+_ONCE = ToolSpec("ciel.once", "Record a value.", {"key": "string"})
 _POLL_SECONDS = 1
 _MOST_AT_ONCE = 128  # More would wait in the journal's queue until their deadlines had passed.
 
@@ -84,24 +86,35 @@ class NestedCalls:
         self._occurrences: dict[str, int] = {}
         self._with_own_key: dict[str, tuple[str, CallRecord, asyncio.Task[ToolResult]]] = {}
 
-    def call(self, name: str, arguments: Arguments, key: str | None) -> ToolResult:
-        if threading.get_ident() == self._thread:
-            raise RuntimeError("In an async tool, write `await ctx.acall(…)`, not ctx.call(…).")
-        answer = asyncio.run_coroutine_threadsafe(self.acall(name, arguments, key), self._loop)
-        while not self._loop.is_closed():
-            try:
-                answer.exception(_POLL_SECONDS)
-                return answer.result()
-            except concurrent.futures.CancelledError:
-                break
-            except TimeoutError:
-                if answer.done():
-                    return answer.result()
-        raise asyncio.CancelledError  # Unlike the other kind, `except Exception` lets it pass.
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        return wait_from_thread(work, self._loop, self._thread)
 
-    async def acall(self, name: str, arguments: Arguments, key: str | None) -> ToolResult:
+    async def tools(self, query: str | None, limit: int) -> list[Tool]:
+        scope = self.parent.scope
+        view = await scope.visible_tools()
+        if query is None:
+            return list(view.tools)
+        return await view.search(query, limit, self.pipeline.ranker, scope.tenant.id)
+
+    async def once(self, key: str, value: Any) -> Any:
+        """Record a value as the result of a nested call, so that it is replayed like one."""
+        if self._journal is None and not self._tool.retries:
+            return value
+
+        async def recorded(arguments: Arguments) -> Any:
+            return value
+
+        recorder = Tool(_ONCE, recorded, read_only=True)
+        result = await self.acall(_ONCE.name, {"key": key}, key, recorder)
+        if result.error:
+            raise ToolError(f"The value {key!r} could not be recorded. {result.error}")
+        return result.data
+
+    async def acall(
+        self, name: str, arguments: Arguments, key: str | None, own_tool: Tool | None = None
+    ) -> ToolResult:
         if asyncio.get_running_loop() is not self._loop:
-            work = self.acall(name, arguments, key)
+            work = self.acall(name, arguments, key, own_tool)
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
         if not isinstance(name, str):
             raise TypeError(f"A tool is called by its name, not by {name!r}. Pass tool.name.")
@@ -121,6 +134,7 @@ class NestedCalls:
                 raise ValueError(f"The key {key!r} was used for {name!r} with other arguments.")
         else:
             record = self._new_record(name, arguments, nested_key)
+            record.agent_tool = own_tool
             task = self._start(record)
             if key is not None:
                 self._with_own_key[nested_key] = digest, record, task
@@ -185,15 +199,14 @@ class NestedCalls:
         pending = [call for result in self._waiting for call in pending_calls(result)]
         if pending:
             names = ", ".join(dict.fromkeys(call.tool for call in pending))
-            is_deferred = all(call.kind == "result" for call in pending)
+            first = next(call for kind in WAITS for call in pending if call.kind == kind)
+            kind, id_key, what = WAITS[first.kind]
             metadata = {
-                "result_id" if is_deferred else "approval_id": pending[0].id,
-                "arguments": pending[0].arguments,
-                "pending": [attrs.asdict(call) for call in pending],
+                id_key: first.id,
+                "arguments": first.arguments,
+                "pending": [call.to_dict() for call in pending],
             }
-            what = "its result" if is_deferred else "a person's approval"
             text = f"The tool has not finished: its call of {names} waits for {what}."
-            kind: ErrorKind = "result_pending" if is_deferred else "approval_pending"
             return self.parent.encode(ToolResult(error=text, error_kind=kind, metadata=metadata))
         if self._waiting:
             text = "The tool has not finished: a call that it made has no result yet."
@@ -327,6 +340,27 @@ class NestedCalls:
                     self._give_up_slot()
         finally:
             self._is_taking_slot = False
+
+
+def wait_from_thread(
+    work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop, loop_thread: int
+) -> T:
+    """Run one of the context's async methods on the call's loop, for a plain function."""
+    if threading.get_ident() == loop_thread:
+        name = work.__name__  # type: ignore[attr-defined]
+        work.close()
+        raise RuntimeError(f"In an async tool, write `await ctx.{name}(…)`, not ctx.{name[1:]}(…).")
+    answer = asyncio.run_coroutine_threadsafe(work, loop)
+    while not loop.is_closed():
+        try:
+            answer.exception(_POLL_SECONDS)
+            return answer.result()
+        except concurrent.futures.CancelledError:
+            break
+        except TimeoutError:
+            if answer.done():
+                return answer.result()
+    raise asyncio.CancelledError  # Unlike the other kind, `except Exception` lets it pass.
 
 
 def _apply_limits(record: CallRecord) -> None:

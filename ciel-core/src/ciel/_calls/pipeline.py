@@ -1,6 +1,6 @@
 """The way of every call, from a name and arguments to one result. It reads from top to bottom.
 
-    find → validate → turn → middleware → approve → slot → claim → count
+    find → validate → turn → middleware → connect → guard, approve → slot → claim → count
          → invoke, mask, encode, cap → (back out through middleware) → settle → observers
 
 The rules:
@@ -22,15 +22,17 @@ import asyncio
 import copy
 import functools
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from ciel._aio.cache import Cache
 from ciel._aio.slots import Slots
 from ciel._aio.tasks import before_leaving, despite_cancellation, keep, must_propagate
-from ciel._calls import approval, telemetry
+from ciel._calls import approval, connections, guard, telemetry
 from ciel._calls.approval import Approver, Decision
 from ciel._calls.attempt import Attempt, longest_seconds, pause_before_retry
+from ciel._calls.connections import TokenSources
 from ciel._calls.injection import Injector
 from ciel._calls.journal import (
     CallJournal,
@@ -58,7 +60,14 @@ from ciel._tools.tool import Call, Tool, binding_of, is_repeatable
 from ciel._values.arguments import InvalidArguments, copy_checked, read_arguments
 from ciel._values.chat import NO_USAGE
 from ciel._values.context import Arguments, read_roles
-from ciel._values.errors import LimitExceeded, ToolError, UnknownTenant, describe, log_failure
+from ciel._values.errors import (
+    LimitExceeded,
+    TokenRejected,
+    ToolError,
+    UnknownTenant,
+    describe,
+    log_failure,
+)
 from ciel._values.names import did_you_mean, new_id
 from ciel._values.result import (
     AFTER_MIDDLEWARE,
@@ -100,7 +109,9 @@ class Pipeline:
         self.run_store: Any = plugins.ask_one("ciel_run_store")
         self.prices = parsed(config).prices
         self.ranker: Callable[..., Any] | None = plugins.ask_one("ciel_ranker")
-        self.injector = Injector()
+        self._token_sources = TokenSources(functions_of(plugins, "ciel_connection_source"))
+        self._known_targets = functions_of(plugins, "ciel_known_targets")
+        self.injector = Injector(self._token_sources)
         self._middleware = functions_of(plugins, "ciel_middleware")
         self._middleware_names = names_of(self._middleware)
         self._observers = functions_of(plugins, "ciel_observer")
@@ -109,7 +120,7 @@ class Pipeline:
         self._slots = Slots(self.limits.calls_per_tenant)
         self._approver_threads = Slots(self.limits.calls_per_tenant)
         self._parent_threads = Slots(max(self.limits.calls_per_tenant, _FEWEST_PARENT_THREADS))
-        self._stages: Cache[Tool, list[tuple[Phase, Stage]]] = Cache(4096)
+        self._stages: Cache[tuple[Tool, bool], list[tuple[Phase, Stage]]] = Cache(4096)
         self.tenants = TenantResolver(
             registry, config, plugins, toolset_names, self.injector.list_tools
         )
@@ -132,6 +143,10 @@ class Pipeline:
         inner.model_middleware = [*outer.model_middleware, *self.model_middleware]
         inner.approver = self.approver or outer.approver
         inner.meter, inner.prices = outer.meter or self.meter, self.prices | outer.prices
+        inner._token_sources = TokenSources(
+            [*outer._token_sources.sources, *self._token_sources.sources]
+        )
+        inner._known_targets = [*outer._known_targets, *self._known_targets]
         own_observers = self._observers
         if outer.journal:
             inner.journal, inner.run_store = outer.journal, outer.run_store
@@ -148,7 +163,7 @@ class Pipeline:
         """Resolve the caller that `ScopeOptions` describe. An unknown tenant raises."""
         get = options.get
         roles = read_roles(get("roles"))
-        tenant = await self.tenants.resolve(get("tenant_id"), tool_name)
+        tenant = await self.tenants.resolve(get("tenant_id"), tool_name, get("user"), roles)
         return Scope(tenant, get("user"), roles, get("deps"), get("session_id"), get("metadata"))
 
     async def call(
@@ -201,13 +216,14 @@ class Pipeline:
             await despite_cancellation(rest)
         return result
 
-    def _stages_of(self, tool: Tool) -> list[tuple[Phase, Stage]]:
+    def _stages_of(self, tool: Tool, may_have_concerns: bool) -> list[tuple[Phase, Stage]]:
         """List the stages inside the middleware that apply to a tool. The last one invokes it."""
         may_call_others = binding_of(tool).takes_context
         may_be_suspended = self.journal and may_call_others and is_repeatable(tool)
         stages: list[tuple[Phase, Stage, object]] = [
             (Phase.CHECKING, Pipeline._continue_if_suspended, may_be_suspended),
-            (Phase.CHECKING, Pipeline._approve, tool.approval is not False),
+            (Phase.CHECKING, Pipeline._connect, binding_of(tool).connections),
+            (Phase.CHECKING, Pipeline._approve, tool.approval is not False or may_have_concerns),
             (Phase.CHECKING, Pipeline._check_turn, tool.serial),
             (
                 Phase.QUEUED,
@@ -219,7 +235,8 @@ class Pipeline:
             (Phase.CLAIMING, Pipeline._count, self.meter),
             (Phase.RUNNING, Pipeline._invoke, True),
         ]
-        return self._stages.put(tool, [(phase, stage) for phase, stage, on in stages if on])
+        applied = [(phase, stage) for phase, stage, applies in stages if applies]
+        return self._stages.put((tool, may_have_concerns), applied)
 
     # Find and validate
 
@@ -233,6 +250,8 @@ class Pipeline:
             if answer is None and record.may_have_approval():
                 return record.postpone("it could not be checked, perhaps for lack of deps=")
             tool = tool if answer else None
+        if tool is None and record.scope.tenant.user_views and not record.agent_tool:
+            record.agent_tool = connections.find_sign_in_tool(record)
         record.tool = tool = tool or record.agent_tool
         if tool is None:
             return await self._refuse_unknown_tool(record)
@@ -251,10 +270,10 @@ class Pipeline:
     async def _resolve_tenant_again(self, record: CallRecord) -> ToolResult | None:
         scope = record.scope
         try:
-            scope.update_tenant(await self.tenants.resolve(scope.tenant.id, record.name))
+            await scope.refresh(self.tenants, record.name)
             while scope.outer and (tenants := scope.outer_tenants):
                 scope = scope.outer
-                scope.update_tenant(await tenants.resolve(scope.tenant.id))
+                await scope.refresh(tenants)
         except UnknownTenant:
             return record.deny("its tenant no longer exists")
         except Exception as error:
@@ -278,6 +297,9 @@ class Pipeline:
         has_outage = scope.tenant.has_outage()
         if has_outage and record.may_have_approval():  # Its toolset may be the missing one.
             return record.postpone("a toolset is out of reach")
+        if record.may_have_approval() and (missing := connections.needed_to_list(scope.tenant)):
+            waiting = await connections.connect(record, missing, self._token_sources, self.journal)
+            return waiting or record.postpone("its toolset is not listed yet")
         known = await scope.visible_names(record.only_toolset)
         listing = f" The tools are: {', '.join(sorted(known))}." if 0 < len(known) <= 20 else ""
         outage = " Some tools are out of reach at the moment." if has_outage else ""
@@ -354,6 +376,8 @@ class Pipeline:
                 )
             may_proceed = False
             assert arguments
+            if changed.concerns:
+                record.add_concerns(changed.concerns)
             replaced = arguments.to_validate(changed.arguments)
             if replaced is not None and (refusal := self._validate(record, replaced)):
                 return refusal
@@ -393,7 +417,9 @@ class Pipeline:
         assert tool
         if self._observers:
             record.call().masked_arguments  # noqa: B018  Mask them before the tool can alter them.
-        for phase, stage in self._stages.get(tool) or self._stages_of(tool):
+        scope = record.scope
+        which = tool, bool(record.concerns or scope.tenant.guard or scope.outer)
+        for phase, stage in self._stages.get(which) or self._stages_of(*which):
             if outcome or record.phase is Phase.ENDED:
                 break
             record.phase = phase
@@ -412,13 +438,38 @@ class Pipeline:
             record.has_waited = True
         return None
 
+    async def _connect(
+        self, record: CallRecord, rejection: TokenRejected | None = None
+    ) -> ToolResult | None:
+        """Get the user's tokens first, so that nobody approves a call that cannot be made."""
+        assert record.tool
+        needed = binding_of(record.tool).connections
+        return await connections.connect(
+            record, needed, self._token_sources, self.journal, rejection
+        )
+
     async def _approve(self, record: CallRecord) -> ToolResult | None:
         assert record.tool
-        call, rule, approver = record.call(), record.tool.approval, self._approver_of(record)
+        call = record.call()
         if record.edits and any(call.masked_arguments.get(n) != v for n, v in record.edits.items()):
             return record.deny("a policy has changed the values that the approver gave")
-        decision = await approval.ask_approver(call, rule, approver, self._approver_threads)
-        if decision is None or (record.edited_from and decision.verdict != "deny"):
+        by_rule = await approval.ask_rule(call, record.tool.approval)
+        if isinstance(by_rule, Decision):
+            return record.encode(approval.refusal(call, by_rule))
+        policy_asks = by_rule or bool(record.concerns)
+        if policy_asks and record.edited_from and record.edited_from.only_guard_asks:
+            # The user may decide what only the guard asks, and must not edit it into more.
+            return record.deny("with these edits it needs an approval of its own")
+        try:
+            if concerns := await guard.concerns_about(record, self._known_targets):
+                record.add_concerns(concerns, only_guard_asks=not policy_asks)
+        except Exception as error:
+            return unchecked(record, error)
+        if not (policy_asks or concerns):
+            return None
+        approver = self._approver_of(record)
+        decision = await approval.ask_approver(call, approver, self._approver_threads)
+        if record.edited_from and decision.verdict != "deny":
             return None
         if decision.verdict == "wait" and (reason := record.why_it_cannot_wait):
             decision = Decision.deny(f"it needs approval, and cannot wait for it: {reason}")
@@ -444,7 +495,7 @@ class Pipeline:
         """A sub-agent's own approver does not decide what a toolbox above it has asked about."""
         approver, scope = self.approver, record.scope
         while scope.outer and record.tool:
-            if record.tool.name in scope.outer.tenant.static.policy.approval:
+            if record.tool.name in scope.outer.tenant.static.policy.approval or record.concerns:
                 approver = scope.outer_approver
             scope = scope.outer
         if approver:
@@ -536,8 +587,13 @@ class Pipeline:
 
     async def _invoke(self, record: CallRecord) -> ToolResult | None:
         """Run the tool, and run it again after a failure if it has retries."""
-        outcome, attempts, restarts = None, 0, 0
+        outcome, attempts, restarts, was_rejected = None, 0, 0, False
         while True:
+            if record.tokens and record.tokens_expire < time.monotonic():
+                if missing := await self._connect(record):
+                    return outcome or missing
+                if record.phase is Phase.ENDED:
+                    return None
             if not self._is_caller_unchanged(record):
                 if denial := await self._check_caller_again(record):
                     return outcome or denial
@@ -548,7 +604,8 @@ class Pipeline:
             if binding_of(tool).takes_context:
                 nested = NestedCalls(record, tool, self, self._slots)
             can_defer = hasattr(self.journal, "defer")
-            attempt = Attempt(record, tool, self.injector, self.tenants, nested, can_defer)
+            is_current = self.tenants.is_current
+            attempt = Attempt(record, tool, self.injector, is_current, nested, can_defer)
             record.attempt = attempt
             latest = await attempt.run()
             if attempt.tenant_has_changed:  # The tool has not begun, so check the caller again.
@@ -556,6 +613,13 @@ class Pipeline:
                 if restarts <= _MOST_RESTARTS and record.phase is not Phase.ENDED:
                     continue
                 return outcome or record.deny("its tenant keeps changing")
+            if attempt.rejection and not was_rejected:  # The tool has done nothing.
+                was_rejected, record.attempt = True, None
+                if missing := await self._connect(record, attempt.rejection):
+                    return missing
+                if record.phase is Phase.ENDED:
+                    return None
+                continue
             outcome, attempts = latest, attempts + 1
             if not attempt.may_retry or attempts > tool.retries:
                 return outcome
@@ -567,7 +631,7 @@ class Pipeline:
 
     def _is_caller_unchanged(self, record: CallRecord) -> bool:
         tenant, tool = record.scope.tenant, record.tool
-        is_current = self.tenants.cached(tenant.id) is tenant and tenant.catalog is record.catalog
+        is_current = self.tenants.is_current(tenant) and tenant.catalog is record.catalog
         return is_current and tool is not None and tool.available is None
 
     async def _check_caller_again(self, record: CallRecord) -> ToolResult | None:

@@ -6,7 +6,8 @@ import asyncio
 import enum
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, Literal, Protocol, TypedDict
 
 import attrs
@@ -20,6 +21,7 @@ from ciel._tenants.tenant import Tenant
 from ciel._tools.tool import Call, Tool
 from ciel._values.arguments import InvalidArguments, read_arguments
 from ciel._values.chat import Usage
+from ciel._values.connections import Connection
 from ciel._values.context import NO_ROLES, Context, NestedCaller, ProgressHandler
 from ciel._values.encoding import Encoder
 from ciel._values.errors import ToolError, describe, innermost, log_failure
@@ -60,6 +62,7 @@ class Scope:
     is_detailed = False
     hide_errors = False
     output: Any = None  # This is the format of its answer, if that is typed.
+    user_messages: Callable[[], Awaitable[list[str]]] | None = None  # The guard trusts these.
 
     # These belong to a sub-agent's run.
     outer: Scope | None = None
@@ -148,8 +151,9 @@ class Scope:
         view = await view.available_to(self.context())
         return {tool.spec.wire_name for tool in view.tools}
 
-    def update_tenant(self, tenant: Tenant) -> None:
+    async def refresh(self, tenants: TenantResolver, tool_name: str | None = None) -> None:
         """Move on to a newer view of the tenant. Calls under way may still use its old secrets."""
+        tenant = await tenants.resolve(self.tenant.id, tool_name, self.user, self.roles)
         if tenant is not self.tenant:
             self._secrets += self.tenant.secrets
             self.tenant = tenant
@@ -248,6 +252,10 @@ class CallRecord:
     tool: Tool | None = None
     arguments: dict[str, Any] | None = None  # As the tool takes them.
     sent: dict[str, Any] | None = None  # As they were sent, after repair.
+    tokens: Mapping[Connection, str] = MappingProxyType({})
+    tokens_expire = 0.0
+    concerns: tuple[str, ...] = ()
+    only_guard_asks = False
     approval: dict[str, Any] | None = None  # The id and the approver, once it is approved.
     edits: Mapping[str, Any] | None = None  # The arguments that the approver has changed.
     edited_from: Call | None = None  # The call as it was before those changes.
@@ -286,6 +294,12 @@ class CallRecord:
     def set_arguments(self, sent: dict[str, Any], arguments: dict[str, Any]) -> None:
         self.sent, self.arguments, self._call = sent, arguments, None
 
+    def add_concerns(self, concerns: Iterable[str], *, only_guard_asks: bool = False) -> None:
+        self.concerns = tuple(dict.fromkeys([*self.concerns, *map(self.scope.mask, concerns)]))
+        self.only_guard_asks = only_guard_asks
+        if self._call:  # It stays the same object, which has masked its arguments already.
+            vars(self._call).update(concerns=self.concerns, only_guard_asks=only_guard_asks)
+
     def continue_as(self, key: str) -> None:
         """Make this call the same as the earlier one that had this idempotency key."""
         self.key, self.keyed, self._call = key, True, None
@@ -294,6 +308,7 @@ class CallRecord:
         """Prepare a second pass, for edited arguments. In the first, the tool did not start."""
         self.edited_from = self.call()
         self.phase, self.outcome, self._call = Phase.CHECKING, None, None
+        self.concerns, self.only_guard_asks = (), False
 
     def add_usage(self, source: str, usage: Usage) -> None:
         """Note all that a sub-agent, or a nested call with sub-agents, has used so far."""
@@ -326,6 +341,8 @@ class CallRecord:
                 keyed=self.keyed,
                 parent=self.parent.call() if self.parent else None,
                 edited_from=self.edited_from,
+                concerns=self.concerns,
+                only_guard_asks=self.only_guard_asks,
                 sent=sent,
             )
             if arguments is not self.arguments and self.tool and self.tool.secret_parameters:

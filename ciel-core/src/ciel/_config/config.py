@@ -14,10 +14,11 @@ from ciel._values.errors import ConfigError, PluginError, UnknownTenant
 from ciel._values.markers import public
 
 MAX_TENANT_ID = 128
+ISOLATION = "isolation"  # This plugin runs the toolsets that `isolate` names.
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
-_TOP_LEVEL_KEYS = ("plugins", "tenants", "prices")
+_TOP_LEVEL_KEYS = ("plugins", "tenants", "prices", "isolate")
 
 
 class ParsedConfig:
@@ -33,6 +34,7 @@ class ParsedConfig:
             self.folder = path.absolute().parent
 
         self.named_plugins = (location / "plugins").names(written.get("plugins", ()))
+        self.isolated = (location / "isolate").names(written.get("isolate", ()))
         common = {key: value for key, value in written.items() if key not in _TOP_LEVEL_KEYS}
         self.common = ConfigLayer.read(common, location, is_top_level=True)
         self.declares_tenants = "tenants" in written
@@ -69,16 +71,19 @@ class Config:
     Attributes:
         folder: Where relative paths start: the file's folder, or else the current one.
         plugins: The plugins that it names, in `plugins` or by having a table of their name.
+        isolated: The toolsets that must run in a sandbox.
     """
 
     folder: Path
+    isolated: tuple[str, ...]
     plugins: tuple[str, ...]
 
     def __init__(self, source: Source = None, *, check_plugin_keys: bool = True) -> None:
         self._parsed = ParsedConfig(source)
         self.folder = self._parsed.folder
         named = [*self._parsed.named_plugins, *self._parsed.plugins_with_tables()]
-        self.plugins = tuple(dict.fromkeys(named))
+        self.isolated = self._parsed.isolated
+        self.plugins = tuple(dict.fromkeys([*named, ISOLATION] if self.isolated else named))
         if check_plugin_keys:
             self._parsed.check_tables((), self.plugins)
 

@@ -16,7 +16,7 @@ from ciel._values.names import did_you_mean
 
 KEYS = (
     *("model", "toolsets", "deny", "approval", "roles"),
-    *("settings", "instructions", "hide_errors", "limits"),
+    *("settings", "instructions", "hide_errors", "limits", "guard", "pinned_tools"),
 )
 _MODEL_KEYS = ("name", "api_key", "base_url", "options")
 _MAX_DEPTH = 32
@@ -81,6 +81,22 @@ class ModelChoice(NamedTuple):
         return f"ModelChoice({self.name!r})"
 
 
+class GuardTable(NamedTuple):
+    """The table `[guard]`. `targets` maps the name of a tool to the names of parameters."""
+
+    known: tuple[str, ...]
+    targets: Mapping[str, tuple[str, ...]]
+
+    @classmethod
+    def read(cls, given: object, location: Location) -> GuardTable:
+        table = location.table({} if given is True else given, cls._fields)
+        targets = (location / "targets").table(table.get("targets", {}))
+        return cls(
+            (location / "known").names(table.get("known", ())),
+            {name: (location / "targets" / name).names(targets[name]) for name in targets},
+        )
+
+
 @attrs.frozen(kw_only=True)
 class ConfigLayer:
     """One layer of the config.
@@ -94,6 +110,8 @@ class ConfigLayer:
     toolsets: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
     approval: tuple[str, ...] = ()
+    pinned_tools: tuple[str, ...] = ()
+    guard: GuardTable | None = None
     roles: Mapping[str, tuple[str, ...]] = attrs.field(factory=dict)
     instructions: str = attrs.field(default="", repr=False)
     hide_errors: bool | None = None
@@ -125,6 +143,7 @@ class ConfigLayer:
         hide_errors = written.get("hide_errors")
         if not isinstance(hide_errors, bool | None):
             raise location.error("expected true or false, without quotes.", "hide_errors")
+        guard = written.get("guard")
         tables = {key: value for key, value in written.items() if key not in KEYS}
 
         def copied(text: str, _: Location) -> str:
@@ -136,6 +155,8 @@ class ConfigLayer:
             toolsets=(location / "toolsets").names(written.get("toolsets", ())),
             deny=(location / "deny").names(written.get("deny", ())),
             approval=(location / "approval").names(written.get("approval", ())),
+            pinned_tools=(location / "pinned_tools").names(written.get("pinned_tools", ())),
+            guard=None if guard is None else GuardTable.read(guard, location / "guard"),
             roles={role: (location / "roles" / role).names(roles[role]) for role in roles},
             instructions=copied(instructions or "", location),
             hide_errors=hide_errors,

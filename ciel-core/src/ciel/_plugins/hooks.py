@@ -40,6 +40,26 @@ def ciel_tenant_tables(config: Config) -> Mapping[str, type[pydantic.BaseModel]]
 
 
 @hookspec
+def ciel_tenant_toolsets(config: Config) -> Mapping[str, Callable[[str], Toolset]] | None:
+    """Return `{KEY: build}`. `build(NAME)` gives the toolset whose settings are `KEY.NAME`."""
+
+
+@hookspec
+def ciel_isolated_toolset(name: str, config: Config) -> Toolset | None:
+    """Return a toolset that runs the installed one of that name in a sandbox."""
+
+
+@hookspec
+def ciel_connection_source(config: Config) -> Callable[..., Any] | None:
+    """Return `source(request)`, which gives the access token for a `TokenRequest`, or None."""
+
+
+@hookspec
+def ciel_known_targets(config: Config) -> Callable[..., Any] | None:
+    """Return `known(ctx)`, which gives more patterns like those of `known` in `[guard]`."""
+
+
+@hookspec
 def ciel_model_middleware(config: Config) -> Callable[..., Any] | None:
     """Return `async middleware(request, ctx, proceed)`, which wraps every model request."""
 

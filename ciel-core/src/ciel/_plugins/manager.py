@@ -11,7 +11,7 @@ from typing import Any
 import pluggy
 
 from ciel._config import entry_points
-from ciel._config.config import Config
+from ciel._config.config import ISOLATION, Config
 from ciel._plugins import hooks
 from ciel._tools.tool import Toolset
 from ciel._values.errors import CielError, ConfigError, PluginError
@@ -129,7 +129,9 @@ def functions_of(plugins: Plugins, hook: str) -> list[Callable[..., Any]]:
 
 
 def load_toolset(name: str, *, config: Config | None = None) -> Toolset:
-    """Import the installed toolset of that name."""
+    """Import the installed toolset of that name, unless the config isolates it."""
+    if config and name in config.isolated:
+        return isolated_toolset(name, Plugins([ISOLATION], config=config))
     plugins = Plugins([name], config=config, group=entry_points.TOOLSETS)
     offered = toolsets_of(plugins)
     if name not in offered:
@@ -138,6 +140,14 @@ def load_toolset(name: str, *, config: Config | None = None) -> Toolset:
             "Give the entry point and its toolset the same name."
         )
     return offered[name]
+
+
+def isolated_toolset(name: str, plugins: Plugins) -> Toolset:
+    answers = plugins.ask("ciel_isolated_toolset", name=name)
+    if len(answers) != 1 or not isinstance(answers[0], Toolset) or answers[0].name != name:
+        raise PluginError(f"Exactly one plugin must answer ciel_isolated_toolset for {name!r}.")
+    answers[0].isolated = True
+    return answers[0]
 
 
 def load_provider(

@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
+from pydantic_core import to_json
 
 from ciel._aio import threads
 from ciel._aio.cache import Cache
@@ -37,7 +38,7 @@ from ciel._values.names import nearest_name
 from ciel._values.spec import ToolSpec
 
 if TYPE_CHECKING:
-    from ciel._tenants.search import Index
+    from ciel._tenants.search import KeywordIndex
 
 _MAX_VIEWS = 256
 _TYPO_SIMILARITY = 0.8
@@ -52,18 +53,21 @@ class Policy(NamedTuple):
     deny: frozenset[str]
     approval: frozenset[str]
     roles: frozenset[tuple[str, str]]
+    pinned: frozenset[str]
 
     @classmethod
     def of(cls, layers: Iterable[ConfigLayer]) -> Policy:
         deny: set[str] = set()
         approval: set[str] = set()
         roles: set[tuple[str, str]] = set()
+        pinned: set[str] = set()
         for layer in layers:
+            pinned.update(layer.pinned_tools)
             deny.update(layer.deny)
             approval.update(layer.approval)
             for role, patterns in layer.roles.items():
                 roles.update((role, pattern) for pattern in patterns)
-        return cls(frozenset(deny), frozenset(approval), frozenset(roles))
+        return cls(frozenset(deny), frozenset(approval), frozenset(roles), frozenset(pinned))
 
     def roles_of(self, name: str) -> frozenset[str]:
         """Return the roles under which `[roles]` lists a tool."""
@@ -92,7 +96,8 @@ class Policy(NamedTuple):
             # A guess may restrict an open tool, but never opens a restricted one to another role.
             roles.update((role, name) for name in meant_by(pattern) if not self.roles_of(name))
         deny = self.deny.union(*map(meant_by, self.deny))
-        return Policy(deny, self.approval.union(*map(meant_by, self.approval)), frozenset(roles))
+        approval = self.approval.union(*map(meant_by, self.approval))
+        return Policy(deny, approval, frozenset(roles), self.pinned)
 
 
 def likely_meant(entry: str, offered: set[str]) -> str | None:
@@ -126,7 +131,7 @@ class Catalog:
         self._clashes: dict[str, tuple[Offer, Offer]] = {}
         self._config_roles: dict[str, frozenset[str]] = {}
         self._views: Cache[frozenset[str], ToolView] = Cache(_MAX_VIEWS)
-        self._index: Index | None = None
+        self._index: KeywordIndex | None = None
         self._indexing = new_lock()
         for toolset, tool in offers:
             self._add(toolset, tool, is_discovered=False)
@@ -223,7 +228,7 @@ class Catalog:
         index = self._index or await threads.call(self._build_index)
         return index.rank(query, limit, view if len(view.tools) < len(self.tools) else None)
 
-    def _build_index(self) -> Index:
+    def _build_index(self) -> KeywordIndex:
         from ciel._tenants.search import shared_index
 
         with self._indexing:
@@ -234,6 +239,19 @@ class Catalog:
     def wire_specs(self) -> dict[Tool, ToolSpec]:
         """Each tool's spec, under its wire name."""
         return {tool: _under_wire_name(tool.spec) for tool in self.tools}
+
+    @functools.cached_property
+    def sizes(self) -> dict[Tool, int]:
+        """The characters that each tool takes in a request."""
+        return {tool: _size_of(tool.spec) for tool in self.tools}
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(self.sizes.values())
+
+    def is_pinned(self, tool: Tool) -> bool:
+        is_listed = any(matches(tool.name, pattern) for pattern in self._policy.pinned)
+        return is_listed or tool.describe is not None
 
     @functools.cached_property
     def tools(self) -> tuple[Tool, ...]:
@@ -261,7 +279,28 @@ class ToolView:
 
     @functools.cached_property
     def wire_specs(self) -> tuple[ToolSpec, ...]:
-        return tuple(self.catalog.wire_specs[tool] for tool in self.tools)
+        return self.wire_specs_of(self.tools, self.tools)
+
+    def wire_specs_of(self, tools: Iterable[Tool], offered: Sequence[Tool]) -> tuple[ToolSpec, ...]:
+        """Return specs under their wire names. A tool with `describe` is told of `offered`."""
+        specs = self.catalog.wire_specs
+        return tuple([_described(specs[t], t, offered) if t.describe else specs[t] for t in tools])
+
+    @functools.cached_property
+    def described_tools(self) -> tuple[Tool, ...]:
+        """The tools, each with the description that this caller gets."""
+        return tuple(
+            attrs.evolve(t, spec=_described(t.spec, t, self.tools)) if t.describe else t
+            for t in self.tools
+        )
+
+    @functools.cached_property
+    def pinned(self) -> list[Tool]:
+        return list(filter(self.catalog.is_pinned, self.tools))
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(map(self.catalog.sizes.__getitem__, self.tools))
 
     async def available_to(self, context: Context) -> ToolView:
         """Return this view without the tools whose `available` says no."""
@@ -305,6 +344,24 @@ async def is_available(tool: Tool, context: Context) -> bool | None:
             raise
         log_failure(f"available= of {tool.name!r} raised, so it is hidden.", error, context.mask)
         return None
+
+
+def _described(spec: ToolSpec, tool: Tool, offered: Sequence[Tool]) -> ToolSpec:
+    assert tool.describe
+    try:
+        description = tool.describe([other for other in offered if other is not tool])
+    except Exception as error:
+        log_failure(f"describe= of {tool.name!r} raised.", error, str)
+        return spec
+    return attrs.evolve(spec, description=description)
+
+
+def _size_of(spec: ToolSpec) -> int:
+    try:
+        schema = len(to_json(spec.parameters, fallback=str))
+    except ValueError:  # It holds a lone surrogate.
+        schema = len(ascii(spec.parameters))
+    return len(spec.name) + len(spec.description or "") + schema
 
 
 def _under_wire_name(spec: ToolSpec) -> ToolSpec:

@@ -63,6 +63,7 @@ class Listing(NamedTuple):
     fault: str | None = None
     is_outdated: Callable[[], bool] | None = None
     is_complete: bool = True
+    needs_sign_in: bool = False  # Its one tool stands for the others until the user signs in.
 
 
 class RunningAttempt(NamedTuple):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from ciel._config import entry_points
-from ciel._config.config import Config, parsed
+from ciel._config.config import ISOLATION, Config, parsed
 from ciel._config.layer import ConfigLayer, Location
 from ciel._config.tables import check_keys
-from ciel._plugins.manager import load_toolset
+from ciel._plugins.manager import Plugins, isolated_toolset, load_toolset
 from ciel._tenants.catalog import matches
 from ciel._tenants.registry import Offer, Overlay, ToolGroup, ToolRegistry, contents_of
 from ciel._tools.tool import Toolset
@@ -29,7 +29,7 @@ class _KnownNames(NamedTuple):
 
 
 class _PolicyName(NamedTuple):
-    """A tool's name in `deny` or `approval`, or a pattern in `[roles]`."""
+    """A tool's name in `deny` or `approval`, or a pattern, as in `[roles]`."""
 
     text: str
     keys: tuple[str, ...]
@@ -37,13 +37,15 @@ class _PolicyName(NamedTuple):
     def is_among(self, names: Collection[str]) -> bool:
         if self.text in names:
             return True
-        return self.keys[0] == "roles" and any(matches(name, self.text) for name in names)
+        is_pattern = self.keys[0] in ("roles", "pinned_tools")
+        return is_pattern and any(matches(name, self.text) for name in names)
 
 
 class ToolsetLoader:
     """Takes toolsets from the registry, from plugins or, on first mention, from a package."""
 
-    def __init__(self, registry: ToolRegistry, config: Config) -> None:
+    def __init__(self, registry: ToolRegistry, config: Config, plugins: Plugins) -> None:
+        self._plugins = plugins
         self.overlay = Overlay()
         self._registry = registry
         self._contents = contents_of(registry)
@@ -81,9 +83,34 @@ class ToolsetLoader:
     def select(
         self, tenant_id: str | None, requested: Collection[str]
     ) -> tuple[list[Offer], list[Toolset]]:
-        return self._contents.select(tenant_id, self.overlay, requested)
+        offers, toolsets = self._contents.select(tenant_id, self.overlay, requested)
+        if self._config.isolated:
+            self._refuse_unisolated([*toolsets, *(tool.toolset for _, tool in offers)])
+        return offers, toolsets
+
+    def _refuse_unisolated(self, toolsets: Iterable[Toolset | None]) -> None:
+        for toolset in toolsets:
+            if toolset and toolset.name in self._config.isolated and not toolset.isolated:
+                raise self._config.error(
+                    f"{toolset.name!r} was given as an object, or inside another toolset, so its "
+                    "code is in this process already. Enable it by its name alone.",
+                    "isolate",
+                )
+
+    def check_isolated(self) -> None:
+        """Refuse a misspelt name in `isolate`, which would leave its toolset in this process."""
+        if not self._config.isolated:
+            return
+        in_other_environments = self._config.section(ISOLATION)
+        known = {*entry_points.names(entry_points.TOOLSETS), *self.overlay.groups}
+        for name in self._config.isolated:
+            if name not in known and name not in in_other_environments:
+                problem = entry_points.absence(entry_points.TOOLSETS, name, known)
+                raise self._config.error(problem, "isolate")
 
     def _load(self, name: str, location: Location, is_trusted: bool) -> Toolset:
+        if name in self._config.isolated:
+            return isolated_toolset(name, self._plugins)
         try:
             return load_toolset(name, config=self._config)
         except ConfigError:
@@ -144,8 +171,10 @@ class ToolsetLoader:
 
     def _unmatched(self, layer: ConfigLayer, offered: set[str]) -> Iterator[_PolicyName]:
         lists = {("deny",): layer.deny, ("approval",): layer.approval}
+        lists[("pinned_tools",)] = layer.pinned_tools
+        guarded = {("guard", "targets"): tuple(layer.guard.targets if layer.guard else ())}
         roles = {("roles", role): patterns for role, patterns in layer.roles.items()}
-        for keys, texts in [*lists.items(), *roles.items()]:
+        for keys, texts in [*lists.items(), *guarded.items(), *roles.items()]:
             for text in texts:
                 name = _PolicyName(text, keys)
                 if not name.is_among(offered) and not name.is_among(self._known.tools):
@@ -184,4 +213,4 @@ class ToolsetLoader:
 
     @functools.cached_property
     def _installed(self) -> set[str]:
-        return entry_points.names(entry_points.TOOLSETS)
+        return entry_points.names(entry_points.TOOLSETS).union(self._config.isolated)

@@ -6,6 +6,7 @@ import asyncio
 import functools
 import math
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -21,6 +22,7 @@ from ciel._config.layer import KEYS, ConfigLayer, Location
 from ciel._plugins.manager import Plugins, functions_of, toolsets_of
 from ciel._tenants.catalog import Catalog, Policy
 from ciel._tenants.discovery import Discovery, Listing
+from ciel._tenants.integrations import NO_OWN_TOOLSETS, Integrations
 from ciel._tenants.loader import ToolsetLoader
 from ciel._tenants.registry import ToolRegistry, contents_of
 from ciel._tenants.tenant import SettingsRules, StaticTools, Tenant
@@ -73,6 +75,8 @@ class TenantResolver:
         open_ended = bool(self._sources) or "*" in self._config.tenants
         workspaces = Workspaces(self._config, open_ended=open_ended) if self.is_declared else None
         self._rules = SettingsRules(config.folder, workspaces, _plugin_tables(plugins))
+        self._integrations = Integrations(plugins, config.folder)
+        self._plugin_keys = [*self._rules.plugin_tables, *self._integrations.builders]
 
         self._tenants: Cache[str | None, _Cached] = Cache(MAX_TENANTS)
         self._static_tools: Cache[object, StaticTools] = Cache(MAX_CATALOGS)
@@ -83,23 +87,25 @@ class TenantResolver:
         self._source_threads = Slots(SOURCE_THREADS)
         self._source_threads_per_tenant = Slots(SOURCE_THREADS_PER_TENANT)
 
-        self.loader = ToolsetLoader(registry, config)
+        self.loader = ToolsetLoader(registry, config, plugins)
         self.loader.add_from_plugins(toolsets_of(plugins).values(), enabled=not self.is_declared)
         self.loader.register(toolset_names)
         self.loader.enable_for_all(self._config.common)
 
     def check_keys(self) -> None:
         """Refuse a key of the config that neither Ciel nor a plugin owns."""
-        owned = self._rules.plugin_tables
+        owned = self._plugin_keys
         self._config.check_tables([*owned, *self._config.tables_read], owned)
 
     def check_names(self) -> None:
         """Refuse every wrong name of a toolset, setting or tool that shows without a tenant."""
+        self.loader.check_isolated()
         catalog = self._select_tools(None, (self._config.common,)).catalog
         catalog.view(NO_ROLES)  # This raises if two tools have one name.
         for layer in (self._config.common, *self._config.tenants.values()):
             self.loader.check_toolsets(layer)
-            self.loader.check_policy(layer, catalog.offered | catalog.of_sub_agents, [])
+            if layer is self._config.common or not self._integrations.are_in(layer):
+                self.loader.check_policy(layer, catalog.offered | catalog.of_sub_agents, [])
 
     def common_tool_names(self) -> frozenset[str]:
         """Return the names of the tools that are known without a tenant, with sub-agents' tools."""
@@ -117,10 +123,21 @@ class TenantResolver:
             entry.checked_at_change = changes
         return entry.tenant
 
-    async def resolve(self, tenant_id: str | None, tool_name: str | None = None) -> Tenant:
+    def is_current(self, tenant: Tenant) -> bool:
+        return self.cached(tenant.id) is (tenant.common or tenant)
+
+    async def resolve(
+        self,
+        tenant_id: str | None,
+        tool_name: str | None = None,
+        user: str | None = None,
+        roles: frozenset[str] = NO_ROLES,
+    ) -> Tenant:
         """Return a tenant's view. With `tool_name`, it does not wait for unrelated toolsets."""
         tenant = self.cached(tenant_id) or await self._load(tenant_id)
         if tenant.discoveries:
+            if user and tenant.user_views:
+                tenant = tenant.as_seen_by(user, roles)
             await self._discover(tenant, tool_name)
         return tenant
 
@@ -206,7 +223,7 @@ class TenantResolver:
                 ) from None
             if answer is not None:
                 location = Location(f"The tenant source, for {tenant_id!r}")
-                table = location.table(answer, (*KEYS, *self._rules.plugin_tables))
+                table = location.table(answer, (*KEYS, *self._plugin_keys))
                 return ConfigLayer.read(table, location, trusted=False)
         return None
 
@@ -233,11 +250,16 @@ class TenantResolver:
         for layer in layers:
             self.loader.check_toolsets(layer)
         kept = {discovery.toolset: discovery for discovery in earlier}
-        discoveries = [kept.get(toolset) or Discovery(toolset) for toolset in static.discovering]
+        own = NO_OWN_TOOLSETS
+        if tenant_id and len(layers) > 1 and self._integrations.are_in(layers[-1]):
+            taken = {name for name, _ in static.offers} | {t.name for t in static.discovering}
+            own = self._integrations.read(layers[-1], tenant_id, taken)
+        discovering = [*static.discovering, *own.settings]
+        discoveries = [kept.get(toolset) or Discovery(toolset) for toolset in discovering]
         added = self._added_secrets.get(tenant_id) or self._added_secrets.put(
             tenant_id, RecentSecrets()
         )
-        tenant = Tenant(tenant_id, layers, static, discoveries, added, self._rules)
+        tenant = Tenant(tenant_id, layers, static, discoveries, added, self._rules, own)
         owners = [*static.catalog.settings_owners, *static.discovering]
         tenant.read_settings([*owners, *self._rules.plugin_tables])
         self._check_policy(tenant)
@@ -254,7 +276,8 @@ class TenantResolver:
         offers, toolsets = self.loader.select(tenant_id, requested)
         discovering = [toolset for toolset in toolsets if toolset.discover]
         catalog = Catalog(offers, (), policy)
-        return self._static_tools.put(key, StaticTools(offers, policy, catalog, discovering))
+        static = StaticTools(offers, policy, catalog, discovering, weakref.WeakValueDictionary())
+        return self._static_tools.put(key, static)
 
     def _check_policy(self, tenant: Tenant) -> None:
         """Raise for a name that matches no tool, unless a missing toolset may yet offer it."""

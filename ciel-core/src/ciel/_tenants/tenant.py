@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pydantic
 
+from ciel._aio.cache import Cache
 from ciel._config.layer import ConfigLayer, Location, expanded, laid_over
 from ciel._config.limits import metered_limits
 from ciel._config.tables import Model, check_keys, read_table
+from ciel._guard.rules import Guard
 from ciel._tenants.catalog import Catalog, Policy, likely_meant
 from ciel._tenants.discovery import Discovery, Listing
+from ciel._tenants.integrations import NO_OWN_TOOLSETS, OwnToolsets
 from ciel._tenants.registry import Offer
 from ciel._tenants.workspaces import Workspaces
 from ciel._tools.settings import Settings, WorkspaceSettings
-from ciel._tools.tool import Toolset
+from ciel._tools.tool import Toolset, connections_to_list
+from ciel._values.context import NO_ROLES
 from ciel._values.errors import ConfigError
 from ciel._values.secrets import RecentSecrets, Secrets, count_of
+
+MAX_USERS = 1000  # This many users of one tenant keep their lists of tools.
 
 
 class StaticTools(NamedTuple):
@@ -29,6 +37,8 @@ class StaticTools(NamedTuple):
     policy: Policy
     catalog: Catalog
     discovering: list[Toolset]
+    # Tenants and users that discover the very same tools share the catalog that has them.
+    shared_catalogs: weakref.WeakValueDictionary[object, Catalog]
 
 
 class SettingsRules(NamedTuple):
@@ -49,7 +59,11 @@ class Tenant:
         secrets: Those of its settings and model key. It is empty if there are none.
         added_secrets: Those that its tools have passed to `ctx.add_secret`.
         policy_is_checked: Every name in `deny`, `approval` and `[roles]` has matched a tool.
+        guard: The `[guard]` of its layers, or None if the guard is off.
+        common: If this is one user's view, the tenant's own.
     """
+
+    common: Tenant | None = None
 
     def __init__(
         self,
@@ -59,6 +73,7 @@ class Tenant:
         discoveries: list[Discovery],
         added_secrets: RecentSecrets,
         rules: SettingsRules,
+        own: OwnToolsets = NO_OWN_TOOLSETS,
     ) -> None:
         self.id = id
         self.layers = layers
@@ -74,11 +89,32 @@ class Tenant:
         self.limits = metered_limits(layer.limits for layer in layers)
         caps = [la.limits["calls_per_reply"] for la in layers if "calls_per_reply" in la.limits]
         self.calls_per_reply: int | None = caps[-1] if caps else None
+        tables = [layer.guard for layer in layers if layer.guard]
+        self.guard = Guard(tables) if tables else None
+        self.own = own
+        lists_per_user = any(connections_to_list(each.toolset) for each in discoveries)
+        self.user_views: Cache[object, Tenant] | None = Cache(MAX_USERS) if lists_per_user else None
+        self.user: str | None = None
+        self.roles = NO_ROLES
         self._rules = rules
         self._listings: list[Listing | None] = [None] * len(discoveries)
         # A key is a toolset, or the name of a plugin's table.
-        self._settings: dict[Toolset | str, Any] = {}
+        self._settings: dict[Toolset | str, Any] = dict(own.settings.items())
         self._broken: dict[Toolset | str, ConfigError] = {}
+
+    def as_seen_by(self, user: str, roles: frozenset[str]) -> Tenant:
+        """Return a user's view, in which toolsets that list with a user's token list anew."""
+        assert self.user_views
+        if view := self.user_views.get((user, roles)):
+            return view
+        view = copy.copy(self)
+        view.common, view.user, view.roles, view.catalog = self, user, roles, self.static.catalog
+        view.discoveries = [
+            Discovery(each.toolset) if connections_to_list(each.toolset) else each
+            for each in self.discoveries
+        ]
+        view._listings = [None] * len(view.discoveries)
+        return self.user_views.put((user, roles), view)
 
     def settings(self, toolset: Toolset | None) -> Settings | None:
         """Return a toolset's settings, or raise `ConfigError` if they are broken."""
@@ -105,6 +141,8 @@ class Tenant:
         return not all(discovery.is_up for discovery in self.discoveries)
 
     def has_left_out_tools(self) -> bool:
+        if self.own.faults:
+            return True
         return any(each and each.fault and not each.is_complete for each in self.listings())
 
     def is_mistake(self, unmatched: str) -> bool:
@@ -117,8 +155,8 @@ class Tenant:
     def faults(self) -> dict[str, str]:
         """Return why each toolset, or some of its tools, cannot be offered."""
         if not self.discoveries:
-            return {}
-        reasons: dict[str, list[str]] = {}
+            return dict(self.own.faults)
+        reasons = {name: [fault] for name, fault in self.own.faults.items()}
         for discovery in self.discoveries:
             if discovery.listing and discovery.listing.fault:
                 reasons.setdefault(discovery.toolset.name, []).append(discovery.listing.fault)
@@ -143,7 +181,10 @@ class Tenant:
         if self.has_left_out_tools() or (self.has_outage() and not self.policy_is_checked):
             offered = self.static.catalog.offered.union(tool.name for _, tool in discovered)
             policy = policy.with_likely_typos(offered)
-        catalog = Catalog(self.static.offers, discovered, policy)
+        key = policy, tuple(discovered)
+        catalog = self.static.shared_catalogs.get(key) or self.static.shared_catalogs.setdefault(
+            key, Catalog(self.static.offers, discovered, policy)
+        )
         self.read_settings(catalog.settings_owners)
         self.catalog, self._listings = catalog, listings
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import abc
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import datetime, time
-from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 
 from ciel._tools import problems
 from ciel._tools.hints import signature_of
-from ciel._tools.injection import Injection, asks_for_context, injections_of
+from ciel._tools.injection import Injection, asks_for_context, connections_in, injections_of
 from ciel._tools.repair import Repairer
 from ciel._values.arguments import InvalidArguments
+from ciel._values.connections import Connection
 from ciel._values.context import Context
 from ciel._values.errors import DefinitionError
 from ciel._values.schema import Schema
@@ -25,6 +26,8 @@ from ciel._values.spec import ToolSpec
 Arguments = dict[str, Any]
 
 _LARGEST_FULLY_EXPLAINED = 20_000
+# These keywords can declare properties too, and then the schema alone decides.
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
 class Binding(abc.ABC):
@@ -45,6 +48,10 @@ class Binding(abc.ABC):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.is_async = is_async(function)
+
+    @functools.cached_property
+    def connections(self) -> list[Connection]:
+        return connections_in(self.injections)
 
     @abc.abstractmethod
     def validate(self, sent: Arguments) -> tuple[Arguments, Arguments]:
@@ -75,21 +82,17 @@ class SchemaBinding(Binding):
     needs_context = True
 
     def __init__(
-        self, spec: ToolSpec, function: Callable[..., Any], *, check_formats: bool = False
+        self,
+        spec: ToolSpec,
+        function: Callable[..., Any],
+        *,
+        check_formats: bool = False,
+        full_schema: Callable[[], Schema] | None = None,
     ) -> None:
         super().__init__(function)
-        self._schema = schema = spec.parameters
-        self._compiled = _CompiledSchema(spec, True) if check_formats else _compile_once(spec)
-        # Other keywords can declare properties too, and then the schema alone decides.
-        open_ended = {
-            "additionalProperties",
-            "patternProperties",
-            "allOf",
-            "anyOf",
-            "oneOf",
-            "$ref",
-        }
-        self._closed = "properties" in schema and not open_ended & schema.keys()
+        self._name, self._full_schema = spec.name, full_schema
+        if full_schema is None:
+            self._compiled = _CompiledSchema(spec, True) if check_formats else _compile_once(spec)
         try:
             signature = signature_of(function)
         except ValueError:  # Some built-in callables have no signature.
@@ -109,7 +112,18 @@ class SchemaBinding(Binding):
                 f"({error}). For named parameters, use @ciel.tool."
             ) from None
 
+    @functools.cached_property
+    def _compiled(self) -> _CompiledSchema:
+        """A full schema may be large, so it is compiled only when its tool is first called."""
+        assert self._full_schema
+        return _compile_once(ToolSpec(self._name, "", self._full_schema()))
+
+    @property
+    def _schema(self) -> Schema:
+        return self._compiled.schema
+
     def validate(self, sent: Arguments) -> tuple[Arguments, Arguments]:
+        _ = self._compiled  # A broken schema is no fault of the arguments.
         try:
             if not self._is_valid(sent):
                 sent = self._compiled.repairer.repair(sent)
@@ -135,7 +149,7 @@ class SchemaBinding(Binding):
         return not self._unknown(sent) and bool(self._compiled.validator.is_valid(sent))
 
     def _unknown(self, sent: Arguments) -> list[str]:
-        if not self._closed:
+        if not self._compiled.is_closed:
             return []
         declared, required = self._schema["properties"], self._schema.get("required", ())
         return [name for name in sent if name not in declared and name not in required]
@@ -168,6 +182,8 @@ class SchemaBinding(Binding):
 
 class _CompiledSchema:
     def __init__(self, spec: ToolSpec, check_formats: bool = False) -> None:
+        self.schema = spec.parameters
+        self.is_closed = "properties" in self.schema and not _OPEN_ENDED & self.schema.keys()
         self.validator = _compile(spec, check_formats)
         self.repairer = Repairer(spec.parameters)
 
@@ -200,7 +216,8 @@ def _compile(spec: ToolSpec, check_formats: bool) -> Any:
             raise ValueError("its type must be 'object'")
         options: dict[str, Any] = {}
         if check_formats:  # JSON Schema demands a time zone, and pydantic does not.
-            formats = {"date-time": partial(_is_iso, datetime), "time": partial(_is_iso, time)}
+            kinds = {"date-time": datetime, "time": time}
+            formats = {name: functools.partial(_is_iso, kind) for name, kind in kinds.items()}
             options = {"validate_formats": True, "formats": formats}
         return jsonschema_rs.validator_for(spec.parameters, retriever=never_fetch, **options)
     except Exception as error:

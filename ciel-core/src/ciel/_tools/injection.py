@@ -1,4 +1,4 @@
-"""Parameters that the host fills: the context, settings and resources."""
+"""Parameters that the host fills: the context, settings, resources and access tokens."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from ciel._tools.hints import Namespace, signature_of
 from ciel._tools.settings import Settings
+from ciel._values.connections import Connection
 from ciel._values.context import Context
 from ciel._values.errors import DefinitionError
 from ciel._values.markers import public
@@ -44,6 +45,11 @@ class Resource:
         self.per = per
         self.any_loop = any_loop
         self._injections = injections_of(factory, only=True)
+        if connections_in(self._injections):
+            raise DefinitionError(
+                f"{self!r} cannot take a ciel.Connection, since it would outlive the token. "
+                "Take the token in the tool, and pass it with each request."
+            )
         if per == "tenant":
             refuse_per_user(repr(self), self._injections)
 
@@ -51,14 +57,14 @@ class Resource:
         return f"Resource({getattr(self.factory, '__qualname__', self.factory)})"
 
 
-Injection = type[Context] | type[Settings] | Resource
+Injection = type[Context] | type[Settings] | Resource | Connection
 
 
 def injection_in(hint: Any) -> Injection | None:
     """What a hint asks the host for, also inside `Annotated`, a union or an alias."""
     origin = typing.get_origin(hint)
     if origin is Annotated:
-        marked = (extra for extra in hint.__metadata__ if isinstance(extra, Resource))
+        marked = (mark for mark in hint.__metadata__ if isinstance(mark, Resource | Connection))
         return next(marked, None) or injection_in(hint.__origin__)
     if origin is typing.Union or origin is types.UnionType:
         return next(filter(None, map(injection_in, typing.get_args(hint))), None)
@@ -99,6 +105,10 @@ def asks_for_context(injections: dict[str, Injection]) -> bool:
     return any(isinstance(i, type) and issubclass(i, Context) for i in injections.values())
 
 
+def connections_in(injections: dict[str, Injection]) -> list[Connection]:
+    return list(dict.fromkeys(i for i in injections.values() if isinstance(i, Connection)))
+
+
 def refuse_per_user(name: str, injections: dict[str, Injection]) -> None:
     """Refuse a function that serves a whole tenant, but asks for one user's resource."""
     for injection in injections.values():
@@ -114,6 +124,6 @@ def settings_needed(injections: dict[str, Injection]) -> set[type[Settings]]:
     for injection in injections.values():
         if isinstance(injection, Resource):
             needed |= settings_needed(needs_of(injection))
-        elif issubclass(injection, Settings):
+        elif isinstance(injection, type) and issubclass(injection, Settings):
             needed.add(injection)
     return needed

@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -15,9 +15,16 @@ from pydantic.fields import FieldInfo
 from ciel._tools.binding import Binding, SchemaBinding
 from ciel._tools.function import FunctionBinding
 from ciel._tools.hints import layers, written_as
-from ciel._tools.injection import Injection, injections_of, refuse_per_user, settings_needed
+from ciel._tools.injection import (
+    Injection,
+    connections_in,
+    injections_of,
+    refuse_per_user,
+    settings_needed,
+)
 from ciel._tools.settings import Settings
 from ciel._values.arguments import read_arguments
+from ciel._values.connections import Connection
 from ciel._values.context import Context, read_roles, scope_of
 from ciel._values.encoding import Encoder, digest_of
 from ciel._values.errors import DefinitionError
@@ -41,6 +48,16 @@ def _optional_roles(roles: Iterable[str] | None) -> frozenset[str] | None:
         raise DefinitionError(str(error)) from None
 
 
+def _optional_targets(targets: Iterable[str] | None) -> tuple[str, ...] | None:
+    if targets is None:
+        return None
+    is_list = isinstance(targets, Iterable) and not isinstance(targets, str)
+    names = tuple(targets) if is_list else (targets,)
+    if not all(isinstance(name, str) and name for name in names):
+        raise DefinitionError(f'targets= names parameters, such as ["to"], not {targets!r:.100}.')
+    return tuple(map(str, names))
+
+
 @public("ciel.runtime")
 @attrs.frozen(eq=False)
 class Tool:
@@ -48,6 +65,12 @@ class Tool:
 
     `callable_(arguments)` may be sync or async, and also gets `tool_call_id`, `tenant_id` and
     `context` if it names them. `toolset` is the one that defines the tool and owns its settings.
+
+    Attributes:
+        full_schema: Returns the schema to validate against, if `spec.parameters` is a shortened
+            one for the model. It is asked at the first call.
+        describe: Returns the description for one caller, given the other tools on offer. Such a
+            tool is always offered.
     """
 
     spec: ToolSpec
@@ -62,14 +85,23 @@ class Tool:
     )
     available: Availability | None = attrs.field(default=None, kw_only=True)
     serial: str | None = attrs.field(default=None, kw_only=True)
+    targets: tuple[str, ...] | None = attrs.field(
+        default=None, kw_only=True, converter=_optional_targets
+    )
+    only_calls_tools: bool = attrs.field(default=False, kw_only=True)
+    full_schema: Callable[[], Schema] | None = attrs.field(default=None, kw_only=True, repr=False)
+    describe: "Callable[[Sequence[Tool]], str] | None" = attrs.field(
+        default=None, kw_only=True, repr=False
+    )
     toolset: "Toolset | None" = attrs.field(default=None, kw_only=True)
     _binding: Binding = attrs.field(init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if fault := self._fault():
             raise DefinitionError(f"The tool {self.name!r} cannot be built: {fault}.")
-        function = self.callable_
-        binding = function if isinstance(function, Binding) else SchemaBinding(self.spec, function)
+        binding: object = self.callable_
+        if not isinstance(binding, Binding):
+            binding = SchemaBinding(self.spec, self.callable_, full_schema=self.full_schema)
         object.__setattr__(self, "_binding", binding)
 
     @property
@@ -108,7 +140,23 @@ class Tool:
             return f"available must be a function of the context, not {self.available!r}"
         if self.serial is not None and not (isinstance(self.serial, str) and self.serial):
             return f'serial must name a group, such as "files", not {self.serial!r}'
+        if not isinstance(self.only_calls_tools, bool):
+            return "only_calls_tools must be True or False"
+        if self.targets and (target := unknown_target(self, self.targets)):
+            hint = did_you_mean(target, self.spec.parameters["properties"], or_list=True)
+            return f"targets names {target!r}, which is not a parameter.{hint}".rstrip(".")
         return None
+
+
+def unknown_target(tool: Tool, targets: Iterable[str]) -> str | None:
+    """Return a target that names none of a tool's parameters, where that can be told."""
+    schema = tool.spec.parameters
+    if tool.full_schema or "properties" not in schema or schema.get("additionalProperties"):
+        return None
+    for target in targets:
+        if not any(f"{target}.".startswith(f"{name}.") for name in schema["properties"]):
+            return target
+    return None
 
 
 def _takes_one_argument(function: Any) -> bool:
@@ -135,6 +183,9 @@ class Call:
     the tool that made this one. `keyed` says whether `context.idempotency_key` can come again,
     as one that the caller chose can. If an approver has edited the arguments, `edited_from` is
     the call as it was requested.
+
+    `concerns` say why policy wants a person to look at the call. `only_guard_asks` is true if it
+    would run unasked without the guard.
     """
 
     spec: ToolSpec
@@ -145,6 +196,8 @@ class Call:
     keyed: bool = attrs.field(default=False, kw_only=True, repr=False)
     parent: "Call | None" = attrs.field(default=None, kw_only=True, repr=False)
     edited_from: "Call | None" = attrs.field(default=None, kw_only=True, repr=False)
+    concerns: tuple[str, ...] = attrs.field(default=(), kw_only=True, repr=False)
+    only_guard_asks: bool = attrs.field(default=False, kw_only=True, repr=False)
     _sent: dict[str, Any] = attrs.field(factory=dict, kw_only=True, repr=False)
 
     @property
@@ -181,6 +234,12 @@ class Call:
         """This call with other arguments, for middleware to pass to `proceed`."""
         return attrs.evolve(self, arguments=dict(arguments))
 
+    def with_concern(self, text: str) -> "Call":
+        """This call with one more concern. Passed to `proceed`, it goes to approval."""
+        if not isinstance(text, str) or not text.strip():
+            raise ValueError(f"A concern is a sentence for the approver, not {text!r:.100}.")
+        return attrs.evolve(self, concerns=(*self.concerns, text))
+
 
 class ToolOptions(TypedDict, total=False):
     name: str | None
@@ -193,6 +252,8 @@ class ToolOptions(TypedDict, total=False):
     roles: Iterable[str] | None
     available: Availability | None
     serial: str | None
+    targets: Iterable[str] | None
+    only_calls_tools: bool
 
 
 @public("ciel")
@@ -288,6 +349,8 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         roles: The tool exists only for a caller with one of these roles.
         available: The tool exists only while this function of the context returns true.
         serial: A group. The calls of one reply that share it run in the order written.
+        targets: The parameters that choose whom or what a call affects, for the guard.
+        only_calls_tools: It acts only through `ctx.call`, so the guard checks those calls instead.
     """
     if option := min(options.keys() - ToolOptions.__annotations__.keys(), default=None):
         hint = did_you_mean(option, ToolOptions.__annotations__, or_list=True)
@@ -349,7 +412,9 @@ class Toolset:
         tools: Tools to offer besides those made with `@toolset.tool`. One that another toolset
             defines keeps that toolset's settings.
         discover: For tools that are known only at run time. It is called for each tenant, may
-            be async, may take settings, resources and a `Context`, and returns tools.
+            be async, may take settings, resources and a `Context`, and returns tools. If it
+            takes a `Connection`, it is called for each user.
+        isolated: Its code runs in a sandbox. A name in the config's `isolate` demands that.
     """
 
     def __init__(
@@ -360,6 +425,7 @@ class Toolset:
         settings: type[Settings] | None = None,
         tools: Iterable[ToolLike] = (),
         discover: Callable[..., Any] | None = None,
+        isolated: bool = False,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
             raise DefinitionError(f"Name a toolset with letters, digits, _ and -, not {name!r}.")
@@ -369,9 +435,11 @@ class Toolset:
         self.description = description
         self.settings = settings
         self.discover = discover
+        self.isolated = isolated
         self._discovery_needs = injections_of(discover, only=True) if discover else {}
         check_settings("discover", self._discovery_needs, self)
-        refuse_per_user("discover", self._discovery_needs)
+        if not connections_in(self._discovery_needs):
+            refuse_per_user("discover", self._discovery_needs)
         self._prefix = ""
         self._original = self
         self._tools: dict[str, Tool] = {}
@@ -458,6 +526,11 @@ def original_of(toolset: Toolset) -> Toolset:
 
 def discovery_needs(toolset: Toolset) -> dict[str, Injection]:
     return toolset._discovery_needs
+
+
+def connections_to_list(toolset: Toolset) -> list[Connection]:
+    """Return the connections that `discover` takes. With any, each user has their own tools."""
+    return connections_in(toolset._discovery_needs)
 
 
 def is_repeatable(tool: Tool) -> bool:

@@ -1,6 +1,6 @@
 """Who is calling, as the host declares it and as a tool sees it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self
 
 import attrs
@@ -11,8 +11,10 @@ from ciel._values.markers import public
 from ciel._values.secrets import Secrets
 
 if TYPE_CHECKING:
+    from ciel._tools.tool import Tool
     from ciel._values.result import ToolResult
 
+T = TypeVar("T")
 Deps = TypeVar("Deps", default=Any, covariant=True)
 
 ProgressHandler = Callable[[float, float | None, str | None], object]
@@ -69,7 +71,11 @@ class NestedCaller(Protocol):
 
     async def acall(self, name: str, arguments: Arguments, key: str | None) -> "ToolResult": ...
 
-    def call(self, name: str, arguments: Arguments, key: str | None) -> "ToolResult": ...
+    async def tools(self, query: str | None, limit: int) -> "list[Tool]": ...
+
+    async def once(self, key: str, value: Any) -> Any: ...
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T: ...
 
 
 class _NoScope(Secrets):
@@ -141,13 +147,40 @@ class Context(Generic[Deps]):
         run is resumed. Its earlier calls then get their recorded results. They are matched by
         their arguments, so give a `key` to a call whose arguments may differ the next time.
         """
-        return self._nested_caller().call(name, arguments, key)
+        return self._nested_caller().wait_for(self.acall(name, arguments, key=key))
 
     async def acall(
         self, name: str, arguments: Arguments = None, *, key: str | None = None
     ) -> "ToolResult":
         """The async version of `call`."""
         return await self._nested_caller().acall(name, arguments, key)
+
+    def tools(self) -> "list[Tool]":
+        """Return the tools that this caller may use."""
+        return self._nested_caller().wait_for(self.atools())
+
+    async def atools(self) -> "list[Tool]":
+        """The async version of `tools`."""
+        return await self._nested_caller().tools(None, 0)
+
+    def search(self, query: str, *, limit: int = 5) -> "list[Tool]":
+        """Return this caller's tools that best match any text, best first."""
+        return self._nested_caller().wait_for(self.asearch(query, limit=limit))
+
+    async def asearch(self, query: str, *, limit: int = 5) -> "list[Tool]":
+        """The async version of `search`."""
+        return await self._nested_caller().tools(query, limit)
+
+    def once(self, key: str, value: Any) -> Any:
+        """Return the JSON value that this call gave for `key` the first time, such as the time.
+
+        A tool that starts again after a nested call has waited then makes the same choices.
+        """
+        return self._nested_caller().wait_for(self.aonce(key, value))
+
+    async def aonce(self, key: str, value: Any) -> Any:
+        """The async version of `once`."""
+        return await self._nested_caller().once(key, value)
 
     def _nested_caller(self) -> NestedCaller:
         if self._nested is None:

@@ -37,6 +37,28 @@ class ToolUnavailable(ToolError):
 
 
 @public("ciel")
+class TokenRejected(ToolUnavailable):
+    """Raise it in a tool that has done nothing, because the service refused its access token.
+
+    The tool starts again with a refreshed token, or else the call waits for a sign-in.
+
+    Args:
+        challenge: The `WWW-Authenticate` header of the refusal.
+        connection: The name of the connection, if the tool has several.
+    """
+
+    challenge: str | None = None
+    connection: str | None = None
+
+    def __init__(
+        self, *args: object, challenge: str | None = None, connection: str | None = None
+    ) -> None:
+        super().__init__(*args or ["The service refused the user's access token."])
+        self.challenge = challenge
+        self.connection = connection
+
+
+@public("ciel")
 class DefinitionError(CielError, ValueError):
     """A tool or toolset cannot be built as it is written."""
 

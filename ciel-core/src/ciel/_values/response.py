@@ -1,7 +1,7 @@
 """What a run gives back."""
 
-from collections.abc import Mapping
-from typing import Any, Generic, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Literal, NamedTuple
 
 import attrs
 import pydantic_core
@@ -9,11 +9,31 @@ from typing_extensions import TypeVar
 
 from ciel._values.chat import ChatMessage, Usage
 from ciel._values.markers import public
-from ciel._values.result import PENDING, ToolResult
+from ciel._values.result import PENDING, ErrorKind, ToolResult
 
 Output = TypeVar("Output", default=Any, covariant=True)
 
 Status = Literal["done", "waiting", "max_turns", "truncated", "refused", "interrupted"]
+PendingKind = Literal["approval", "sign_in", "result"]
+
+
+class Wait(NamedTuple):
+    """How a result tells of one kind of pending call."""
+
+    error_kind: ErrorKind
+    id_key: str
+    waits_for: str
+
+
+WAITS: dict[PendingKind, Wait] = {
+    "approval": Wait("approval_pending", "approval_id", "a person's approval"),
+    "sign_in": Wait("sign_in_pending", "sign_in_id", "the user to sign in"),
+    "result": Wait("result_pending", "result_id", "its result"),
+}
+
+
+def _as_tuple(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(texts)
 
 
 @public("ciel.runtime")
@@ -24,19 +44,21 @@ class PendingCall:
     Attributes:
         kind: What it waits for: an `approval`, a `sign_in` or its `result`.
         tool_call_id: The model's call that waits. For a nested call, that is the outermost one.
-        data: What the tool passed to `Deferred`.
+        data: What the tool passed to `Deferred`. For a sign-in, it names the `connection`.
+        concerns: Why the guard, or other policy, wants a person to look at the call.
     """
 
     id: str
     tool: str
     arguments: Mapping[str, Any]
-    kind: Literal["approval", "sign_in", "result"] = attrs.field(default="approval", kw_only=True)
+    kind: PendingKind = attrs.field(default="approval", kw_only=True)
     tool_call_id: str = attrs.field(default="", kw_only=True, eq=False)
     data: Any = attrs.field(default=None, kw_only=True)
+    concerns: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_as_tuple)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""
-        return attrs.asdict(self)
+        return attrs.asdict(self) | {"concerns": list(self.concerns)}
 
 
 def pending_calls(result: ToolResult) -> list[PendingCall]:
@@ -46,14 +68,15 @@ def pending_calls(result: ToolResult) -> list[PendingCall]:
     metadata = result.metadata
     if nested := metadata.get("pending"):
         return [PendingCall(**call | {"tool_call_id": result.id}) for call in nested]
-    is_deferred = result.error_kind != "approval_pending"
+    kind = next(kind for kind, wait in WAITS.items() if wait.error_kind == result.error_kind)
     call = PendingCall(
-        metadata.get("result_id" if is_deferred else "approval_id", result.id),
+        metadata.get(WAITS[kind].id_key, result.id),
         result.name,
         metadata.get("arguments", {}),
-        kind="result" if is_deferred else "approval",
+        kind=kind,
         tool_call_id=result.id,
-        data=result.data,
+        data={"connection": metadata.get("connection")} if kind == "sign_in" else result.data,
+        concerns=metadata.get("concerns", ()),
     )
     return [call]
 

@@ -17,6 +17,7 @@ ErrorKind = Literal[
     "invalid_arguments",
     "denied",
     "approval_pending",
+    "sign_in_pending",
     "result_pending",
     "in_progress",
     "busy",
@@ -25,7 +26,7 @@ ErrorKind = Literal[
     "cancelled",
     "outcome_unknown",
 ]
-PENDING = ("approval_pending", "result_pending")
+PENDING = ("approval_pending", "sign_in_pending", "result_pending")
 PROVISIONAL = (*PENDING, "in_progress")
 REFUSALS = ("denied", "unknown_tool", "invalid_arguments")
 
@@ -33,7 +34,7 @@ REFUSALS = ("denied", "unknown_tool", "invalid_arguments")
 SUB_AGENT_USAGE = "ciel.usage"
 AUDIT_KEYS = (
     *("approval_id", "decided_by", "edited_arguments", "joined"),
-    *("replayed", "result_id", SUB_AGENT_USAGE),
+    *("concerns", "replayed", "result_id", "sign_in_id", SUB_AGENT_USAGE),
 )
 AFTER_MIDDLEWARE = "ciel.after_middleware"
 RESERVED_KEYS = frozenset([*AUDIT_KEYS, AFTER_MIDDLEWARE, "waits_for_earlier_call"])
@@ -132,7 +133,7 @@ def told_to_wait(result: ToolResult) -> ToolResult:
 
 
 def _only_waits(kind: ErrorKind | None, error: str) -> bool:
-    return kind == "result_pending" or (kind == "approval_pending" and _NO_ERROR in error)
+    return kind == "result_pending" or (kind in PENDING and _NO_ERROR in error)
 
 
 def encode_result(

@@ -11,6 +11,7 @@ from ciel._aio.threads import ThreadPool
 from ciel._calls.journal import CallJournal
 from ciel._calls.low_level import DefaultToolDispatcher, ToolProvider
 from ciel._calls.meter import UsageMeter
+from ciel._calls.runner import ToolHost, ToolRunner
 from ciel._config.config import Config
 from ciel._config.entry_points import Installed, installed
 from ciel._config.limits import Limits
@@ -18,9 +19,11 @@ from ciel._config.tables import read_table
 from ciel._plugins.manager import Plugins, load_toolset
 from ciel._tenants.discovery import ToolList
 from ciel._tenants.registry import ToolRegistry, ToolsetSchema
+from ciel._tenants.search import KeywordIndex
 from ciel._tools.settings import tenant_segment
 from ciel._tools.tool import Call, Tool, Toolset  # noqa: F401  The hints of Tool name the others.
 from ciel._values.chat import ChatMessage, ToolCall, Usage
+from ciel._values.connections import TokenRequest
 from ciel._values.errors import RunConflict
 from ciel._values.names import did_you_mean
 from ciel._values.provider import ChatChoice, ChatRequest, ChatResponse, ToolSearch
@@ -42,6 +45,7 @@ __all__ = [
     "DefaultToolDispatcher",
     "Finished",
     "Installed",
+    "KeywordIndex",
     "Limits",
     "PendingCall",
     "Plugins",
@@ -54,12 +58,15 @@ __all__ = [
     "Secrets",
     "Steps",
     "ThreadPool",
+    "TokenRequest",
     "Tool",
     "ToolCall",
+    "ToolHost",
     "ToolList",
     "ToolProvider",
     "ToolRegistry",
     "ToolResult",
+    "ToolRunner",
     "ToolSearch",
     "ToolSpec",
     "ToolsetSchema",
