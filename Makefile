@@ -4,7 +4,7 @@ MODEL ?= local
 PORT ?= 8000
 UV := .tools/bin/uv
 
-.PHONY: demo console test bench clean
+.PHONY: demo console test bench bench-guard clean
 
 demo: .tools/demo/.ready
 	@MODEL='$(MODEL)' .tools/demo/bin/python examples/quickstart.py
@@ -21,6 +21,9 @@ bench: .tools/bench/.ready
 	$(UV) pip install --quiet --compile-bytecode --python .tools/bench --reinstall-package ciel-core ./ciel-core
 	.tools/bench/bin/python benchmarks/frameworks.py
 
+bench-guard: .tools/guard/.ready
+	.tools/guard/bin/python benchmarks/guard.py
+
 clean:
 	rm -rf .tools .tox dist
 
@@ -33,6 +36,12 @@ clean:
 .tools/demo/.ready .tools/console/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml)
 	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
 	$(UV) pip install --quiet --python $(@D) -e ciel-core -e 'ciel-models[openai,anthropic,gemini,local]' $(MORE)
+	@touch $@
+
+# AgentDojo brings its own versions of the vendors' SDKs, so it has an environment of its own.
+.tools/guard/.ready: .tools/.ready
+	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) -e ciel-core agentdojo==0.1.35
 	@touch $@
 
 .tools/bench/.ready: .tools/.ready pyproject.toml

@@ -26,7 +26,7 @@ MODULES = [
     ),
     *("ciel.runtime.tools_builtins", "ciel.testing", "ciel_models", "ciel_file", "ciel_http"),
     *("ciel_shell", "ciel_builtins", "ciel_cli", "ciel_bridges", "ciel_ledger", "ciel_temporal"),
-    *("ciel_bridges.serving", "ciel_server"),
+    *("ciel_bridges.serving", "ciel_server", "ciel_openapi", "ciel_sandbox", "ciel_code"),
 ]
 NOT_BUILT_BY_USERS = ("Call", "RunState", "Steps", "ToolFunction")
 HEADING = """\

@@ -291,10 +291,17 @@ class StepRunner:
             raise outage
 
     async def _user_messages(self, state: RunState) -> list[str]:
+        """Return what the user wrote before the model made its open calls.
+
+        A later "Who is x@other.example?" must not let a waiting call run unasked.
+        """
         messages = state.messages
         if state.info.remember:
             stored = await self.conversations().read(state.info)
-            messages = (*stored.summary, *stored.messages, *messages)
+            for place, message in enumerate(stored.messages):
+                if any(call.id == state.calls[0].id for call in message.tool_calls):
+                    messages = (*stored.summary, *stored.messages[:place], *messages)
+                    break
         return [message.content for message in messages if is_from_user(message)]
 
     async def startable(self, state: RunState) -> list[int]:

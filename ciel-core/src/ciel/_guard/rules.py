@@ -137,6 +137,6 @@ def concern_about(value: Value, masked: str) -> str:
     text = masked if len(masked) <= _LONGEST_SHOWN else f"{masked[:_LONGEST_SHOWN]}…"
     shown = repr(text) if masked.isascii() else f"{text!r} (spelt {text!a})"
     where = f"{'The link' if value.is_link else 'The target'} {shown} in {value.parameter!r:.100}"
-    if not any(map(str.isalnum, masked.strip("0123456789"))) and masked[:1].isdigit():
+    if masked.isdigit():
         return f"{where} is a bare number, and is not a known target."
     return f"{where} is not in the user's own messages, and is not a known target."

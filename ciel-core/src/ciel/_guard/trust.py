@@ -20,10 +20,12 @@ class UserMessages:
     """A value counts only if it appears whole, and never if it is a bare number."""
 
     def __init__(self, messages: Iterable[str]) -> None:
-        self._text = unicodedata.normalize("NFC", "\n\0\n".join(messages))
+        written = "\n\0\n".join(messages)
+        # A value is never normalized, because that would turn the Kelvin sign into a plain K.
+        forms = [written, *(unicodedata.normalize(form, written) for form in ("NFC", "NFD"))]
+        self._text = "\n\0\n".join(dict.fromkeys(forms))
 
     def names(self, value: str) -> bool:
-        value = unicodedata.normalize("NFC", value)
         if not any(map(str.isalpha, value)) and not _is_more_than_a_number(value):
             return False
         if is_address(value) or value.replace(" ", "").isalpha():
@@ -41,7 +43,7 @@ class UserMessages:
 
 def _is_more_than_a_number(value: str) -> bool:
     """Tell whether text without letters is a phone number, an IP address, a date or the like."""
-    return bool(re.fullmatch(r"\+[\d ()-]{7,}|[#(]?\d+(\D{1,2}\d+){2,}/?|#\d+", value))
+    return bool(re.fullmatch(r"\+[\d ()-]{7,}|\(?\d+([-./:) ]{1,2}\d+){2,}|#\d+", value))
 
 
 def _appears_whole(value: str, text: str) -> bool:
@@ -60,9 +62,8 @@ def _begins_after(before: str) -> bool:
     if _is_in_word(before[-1]) or before[-1] in _STARTS_A_PATH:
         return False
     # "@ann" and "#sales" name ann and sales, but "bob@acme.com" does not name acme.com.
-    return not (before[-1] in "@#'’&=?" and len(before) == 2 and not before[0].isspace()) or (
-        before[-1] in "'’" and not _is_in_word(before[0])
-    )
+    is_joined = len(before) == 2 and (_is_in_word(before[0]) or before[0] in "*/")
+    return not (is_joined and before[-1] in "@#'’&=?")
 
 
 def _ends_before(after: str) -> bool:
@@ -97,7 +98,6 @@ class KnownTargets:
                 self._names.append(pattern)
 
     def has(self, value: str, *, is_link: bool) -> bool:
-        value = unicodedata.normalize("NFC", value)
         if value in self._exact or "*" in self._names:
             return True
         if is_address(value):
