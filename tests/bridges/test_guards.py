@@ -31,7 +31,7 @@ stdio.serve_stdio(ciel.Toolbox(tools=[wait]))
 
 
 async def test_requests_do_not_pile_up_for_a_server_that_has_stopped_reading(scripted, monkeypatch):
-    monkeypatch.setattr("ciel_bridges._consume.stdio.MAX_REPLY_BYTES", 100_000)
+    monkeypatch.setattr("ciel_bridges._consume.stdio._MOST_UNSENT", 100_000)
     toolbox = scripted("--one-at-a-time")
     first = asyncio.create_task(toolbox.acall("write", {"wait_for": "go"}))
     await until(lambda: "call" in journal())

@@ -16,7 +16,8 @@ def text_of(result: ciel.ToolResult) -> str:
         text = f"{text} Its result cannot be delivered here. Do not repeat the call."
     if not calls:
         return text
-    kind = "approval" if all(call.kind == "approval" for call in calls) else "pending"
+    kinds = {call.kind for call in calls}
+    kind = "approval" if kinds == {"approval"} else "sign-in" if kinds == {"sign_in"} else "pending"
     if len(calls) == 1:
         return f"{text} Its {kind} id is {calls[0].id}."
     ids = ", ".join(f"{call.id} ({call.tool})" for call in calls)
@@ -25,5 +26,5 @@ def text_of(result: ciel.ToolResult) -> str:
 
 def _in_inbox(result: ciel.ToolResult) -> list[PendingCall]:
     """An approver may say to wait without an id. The call's own id then stands in for one."""
-    has_id = result.metadata.keys() & {"approval_id", "result_id", "pending"}
+    has_id = result.metadata.keys() & {"approval_id", "sign_in_id", "result_id", "pending"}
     return pending_calls(result) if has_id else []

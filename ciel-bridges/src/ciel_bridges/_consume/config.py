@@ -5,14 +5,19 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import urlsplit
 
 import pydantic
 
 import ciel
 from ciel.runtime import tenant_segment
+from ciel_bridges._consume.limits import TRUSTED, UNTRUSTED, Limits
 from ciel_bridges._consume.secrets import likely_secrets
 from ciel_bridges._extras import MissingExtra, require
+
+if TYPE_CHECKING:
+    from ciel_sandbox import IsolationSettings
 
 TENANT = "{tenant_id}"
 
@@ -39,6 +44,7 @@ def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
 Text = Annotated[str, pydantic.BeforeValidator(_as_text)]
 Headers = Annotated[dict[str, Text], pydantic.AfterValidator(_checked_headers)]
 Seconds = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+Networks = bool | tuple[pydantic.IPvAnyNetwork, ...]
 
 
 class TenantSettings(ciel.Settings):
@@ -61,6 +67,7 @@ class ServerConfig(pydantic.BaseModel):
     cwd: Text | None = None
     url: str | None = pydantic.Field(default=None, repr=False)
     headers: Headers = pydantic.Field(default={}, repr=False)
+    connection: str | None = pydantic.Field(default=None, pattern=r"\S")
     type: Literal["stdio", "http", "sse"] | None = None
     description: str = ""
     prefix: str = ""
@@ -86,9 +93,26 @@ class ServerConfig(pydantic.BaseModel):
         return self
 
     def refuse_keys_of_other_transport(self, values: Mapping[str, Any]) -> None:
-        other, keys = ("url", ["headers"]) if self.command else ("command", ["args", "env", "cwd"])
+        other = "url" if self.command else "command"
+        keys = ["headers", "connection"] if self.command else ["args", "env", "cwd"]
         for key in filter(values.get, keys):
             raise ValueError(f"{key} is for a server that has a {other}.")
+        if self.connection and "authorization" in values.get("headers", ()):
+            raise ValueError("connection sends the user's token. Remove the header Authorization.")
+
+    @property
+    def account(self) -> ciel.Connection | None:
+        """The connection whose token the server gets, with the URL that discovery starts from."""
+        if not (self.connection and self.url):
+            return None
+        if TENANT in self.url:  # There is no one address, so [connections] must have the settings.
+            return ciel.Connection(self.connection)
+        # The URL is stored, and is sent to the authorization server, so it must hold no secret.
+        parts = urlsplit(self.url)
+        has_secret = any(likely_secrets({"url": f"https://host?{parts.query}"}))
+        host, query = parts.netloc.rpartition("@")[2], "" if has_secret else parts.query
+        resource = parts._replace(netloc=host, query=query, fragment="").geturl()
+        return ciel.Connection(self.connection, resource=resource)
 
     def find_program(self, folder: Path, search_path: str | None) -> str | None:
         """Return the full path of the command, or None if this machine does not have it."""
@@ -127,6 +151,29 @@ class ServerConfig(pydantic.BaseModel):
             "url": self.url and with_id(self.url),
         }
         return self.model_copy(update=changes)
+
+
+class Server(NamedTuple):
+    """A server as one tenant uses it.
+
+    Attributes:
+        allow_private: If it is not None, only public addresses and these may be reached.
+        isolation: If it is not None, the command runs in this sandbox.
+    """
+
+    name: str
+    config: ServerConfig
+    folder: Path
+    limits: Limits = TRUSTED
+    allow_private: Networks | None = None
+    isolation: "IsolationSettings | None" = None
+
+    @property
+    def believes_hints(self) -> bool:
+        return self.isolation is None or self.isolation.trust
+
+    def isolated(self, isolation: "IsolationSettings") -> "Server":
+        return self._replace(isolation=isolation, limits=TRUSTED if isolation.trust else UNTRUSTED)
 
 
 def settings_model(name: str, config: ServerConfig, folder: Path) -> type[TenantSettings]:

@@ -35,7 +35,7 @@ def result_of(written: dict[str, Any]) -> ciel.ToolResult | None:
     if is_extra:
         text = f"{text}\n{_without_media(structured, blocks)}"
     if is_error:
-        return _failure(text, media or (None if text else structured), written.get("_meta"))
+        return _failure(text, media or (None if text else structured), error_kind_of(written))
 
     output = structured if is_same else text
     if media:
@@ -44,10 +44,15 @@ def result_of(written: dict[str, Any]) -> ciel.ToolResult | None:
     return ciel.ToolResult(output=output, metadata=apart)
 
 
-def _failure(text: str, output: Any, meta: object) -> ciel.ToolResult:
+def error_kind_of(written: dict[str, Any]) -> str:
+    """Return the kind of error that a server that is Ciel has given a result, or ""."""
+    meta = written.get("_meta")
+    return str(meta.get("ciel/error_kind", "")) if isinstance(meta, dict) else ""
+
+
+def _failure(text: str, output: Any, kind: str) -> ciel.ToolResult:
     error = text.removeprefix("Error: ") or "The tool failed."
-    kind = str(meta.get("ciel/error_kind")) if isinstance(meta, dict) else ""
-    if kind == "approval_pending":
+    if kind in ("approval_pending", "sign_in_pending"):
         raise ciel.ToolUnavailable(error, pending=True)
     return ciel.ToolResult(output=output, error=error, error_kind=_KINDS.get(kind))
 

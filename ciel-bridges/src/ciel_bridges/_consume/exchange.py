@@ -10,11 +10,15 @@ from anyio.abc import ObjectSendStream
 from mcp import types
 from mcp.shared.message import SessionMessage
 
+import ciel
+
 
 class Exchange:
     """One request and its answer. The SDK's exceptions do not tell how far a request got.
 
     Attributes:
+        token: The user's access token to send with it.
+        rejection: It is set if the server has refused that token, and so has done nothing.
         was_sent: The request may have reached the server.
         is_abandoned: The caller has left, so the request must not be sent any more.
         on_abandoned: It is called on the connection's loop if the caller leaves after the sending.
@@ -23,7 +27,9 @@ class Exchange:
         error_code: The code of an error that the server itself has sent.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, token: str | None = None) -> None:
+        self.token = token
+        self.rejection: ciel.TokenRejected | None = None
         self.was_sent = False
         self.is_abandoned = False
         self.on_abandoned: Callable[[], None] = lambda: None
@@ -56,7 +62,7 @@ class Exchanges:
     def add(self, exchange: Exchange, request: types.JSONRPCRequest) -> None:
         self._remove(exchange)
         exchange.request = request
-        exchange.status = exchange.result = exchange.error_code = None
+        exchange.status = exchange.result = exchange.error_code = exchange.rejection = None
         self._by_id[str(request.id)] = exchange
 
     def take(self, request_id: object) -> Exchange | None:

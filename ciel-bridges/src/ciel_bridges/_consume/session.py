@@ -17,6 +17,7 @@ from mcp import Client, ConnectionClosedError, MCPError
 from mcp.types import PARSE_ERROR
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+import ciel
 from ciel_bridges._consume.config import ServerConfig
 from ciel_bridges._consume.exchange import Exchange, Exchanges, RecordingStream
 from ciel_bridges._consume.reader import MessageReader
@@ -65,6 +66,11 @@ class Session:
     def is_usable(self) -> bool:
         is_gone = self.client is not None and self._transport.is_broken
         return not (self._is_retired or self._ending.is_set() or self.task.done() or is_gone)
+
+    @property
+    def rejection(self) -> ciel.TokenRejected | None:
+        """The server's refusal of the user's token, if that is why it did not start."""
+        return self._transport.rejection if self.client is None else None
 
     def start(self, on_end: Callable[[], None]) -> None:
         # The context is empty, so that the first caller's variables do not live on in it.

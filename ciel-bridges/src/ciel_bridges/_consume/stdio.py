@@ -11,7 +11,6 @@ import re
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 from typing import Any, cast
 
 import anyio
@@ -20,30 +19,30 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
 import ciel
-from ciel_bridges._consume.config import ServerConfig
+from ciel_bridges._consume.config import Server
 from ciel_bridges._consume.rate import RateLimit
 from ciel_bridges._consume.reader import MessageReader
-from ciel_bridges._consume.transport import MAX_REPLY_BYTES, TOO_LARGE
 from ciel_bridges._lines import Lines
 
 _GRACE_SECONDS = 1.0
 _KEPT_OUTPUT_BYTES = 2000
 _MOST_UNREAD = 65_536
+_MOST_UNSENT = 64 * 1024 * 1024
 _ERROR_BYTES_PER_SECOND = 10_000_000
 
 
 class StdioTransport(asyncio.SubprocessProtocol):
     # Some older servers crash or stay silent on the newer handshake, while newer ones reject it.
     modes: tuple[str, ...] = ("legacy", "auto")
+    rejection: ciel.TokenRejected | None = None
 
-    def __init__(self, config: ServerConfig, folder: Path, reader: MessageReader) -> None:
+    def __init__(self, server: Server, reader: MessageReader) -> None:
         self.is_broken = False
         self.is_wedged = False
-        self._config = config
-        self._folder = folder
+        self._server = server
         self._reader = reader
         self._loop = asyncio.get_running_loop()
-        self._lines = Lines(MAX_REPLY_BYTES)
+        self._lines = Lines(server.limits.message_bytes)
         self._deliver, self._incoming = anyio.create_memory_object_stream[str](math.inf)
         self._unread = 0  # Past a limit, the pipe is not read, and so the server must wait.
         self._error_output = RateLimit(burst=1_000_000, per_second=_ERROR_BYTES_PER_SECOND)
@@ -73,9 +72,9 @@ class StdioTransport(asyncio.SubprocessProtocol):
         return f"{self._exit_reason} {output and f'Its last output: {output}'}".strip()
 
     async def _start(self) -> None:
-        config = self._config
+        config = self._server.config
         environment = get_default_environment() | config.env
-        program = config.find_program(self._folder, environment.get("PATH"))
+        program = config.find_program(self._server.folder, environment.get("PATH"))
         if program is None:
             # What follows a space is not quoted, because it may be an argument with a secret.
             name, space, _ = (config.command or "").partition(" ")
@@ -84,16 +83,19 @@ class StdioTransport(asyncio.SubprocessProtocol):
                 "Install it, or give its full path."
             )
         try:
-            await self._loop.subprocess_exec(
-                lambda: self,
-                program,
-                *config.args,
-                cwd=config.cwd,
-                env=environment,
-                start_new_session=True,
-            )
+            await self._launch(program, environment)
         except (OSError, ValueError) as error:
             raise ciel.ToolError(f"Its command cannot be run: {error}.") from None
+
+    async def _launch(self, program: str, environment: dict[str, str]) -> None:
+        await self._loop.subprocess_exec(
+            lambda: self,
+            program,
+            *self._server.config.args,
+            cwd=self._server.config.cwd,
+            env=environment,
+            start_new_session=True,
+        )
 
     async def _stop(self) -> None:
         """Wait for the server to exit, then terminate it, and finally kill its process group."""
@@ -133,7 +135,7 @@ class StdioTransport(asyncio.SubprocessProtocol):
             return
         for line in self._lines.feed(data):
             if line is None:
-                self._exit_reason = TOO_LARGE
+                self._exit_reason = self._server.limits.too_large
                 self._mark_broken(after=0)
                 continue
             with contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
@@ -164,12 +166,14 @@ class StdioTransport(asyncio.SubprocessProtocol):
             self._mark_broken(after=_GRACE_SECONDS)
 
     def process_exited(self) -> None:
-        code = self._transport.get_returncode() or 0
-        how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code}"
         if not self._exit_reason and not self._was_stopped_by_us:
-            self._exit_reason = f"It {how}."
+            self._exit_reason = self._describe_exit()
         self._exited.set()
         self._mark_broken(after=_GRACE_SECONDS)  # A child of its own may hold the pipes open.
+
+    def _describe_exit(self) -> str:
+        code = self._transport.get_returncode() or 0
+        return f"It exited with code {code}." if code >= 0 else f"It was killed by signal {-code}."
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._mark_broken(after=0)
@@ -199,7 +203,7 @@ class _Outgoing(ObjectSendStream[SessionMessage]):
         self._stdin = stdin
 
     async def send(self, item: SessionMessage) -> None:
-        if self._stdin.get_write_buffer_size() > MAX_REPLY_BYTES:  # The server no longer reads.
+        if self._stdin.get_write_buffer_size() > _MOST_UNSENT:  # The server no longer reads.
             raise anyio.BrokenResourceError
         if not self._stdin.is_closing():
             line = item.message.model_dump_json(by_alias=True, exclude_unset=True)

@@ -3,8 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-MAX_REPLY_BYTES = 64 * 1024 * 1024
-TOO_LARGE = "It sent a message of over 64 MiB."
+import ciel
 
 
 class Transport(Protocol):
@@ -15,6 +14,9 @@ class Transport(Protocol):
 
     is_wedged: bool
     """The session sets it when the server no longer answers, so that closing does not wait."""
+
+    rejection: ciel.TokenRejected | None
+    """It is set if the server has refused the user's token in its latest answer."""
 
     @property
     def is_broken(self) -> bool:

@@ -96,8 +96,9 @@ def call_result(result: ciel.ToolResult, tool: Tool | None) -> types.CallToolRes
         reply.structured_content = structured
     if kind is not None:
         reply.meta = {"ciel/error_kind": kind}
-        if approval_id := result.metadata.get("approval_id"):
-            reply.meta["ciel/approval_id"] = approval_id
+        keys = ["sign_in_id", "connection"] if kind == "sign_in_pending" else ["approval_id"]
+        for key in filter(result.metadata.get, keys):
+            reply.meta[f"ciel/{key}"] = result.metadata[key]
         if approvals := pending_approvals(result):
             reply.meta["ciel/pending"] = approvals
     return reply

@@ -13,6 +13,7 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
 import ciel
+from ciel.runtime import Tool
 from ciel_bridges._serve import messages
 from ciel_bridges._serve.in_flight import InFlight
 
@@ -27,12 +28,15 @@ _log = logging.getLogger("ciel")
 def server_for(
     toolbox: ciel.Toolbox, name: str, caller_of: Callable[[Request], ciel.Caller], calls: InFlight
 ) -> Server[Any]:
+    async def tools_of(caller: ciel.Caller) -> list[Tool]:
+        return await toolbox.atools(
+            tenant_id=caller.tenant_id, user=caller.user, roles=caller.roles, deps=caller.deps
+        )
+
     async def list_tools(request: Request, _: object) -> types.ListToolsResult:
         caller = caller_of(request)
         with _host_errors_kept_private():
-            tools = await toolbox.atools(
-                tenant_id=caller.tenant_id, user=caller.user, roles=caller.roles, deps=caller.deps
-            )
+            tools = await tools_of(caller)
         return types.ListToolsResult(tools=[messages.tool_definition(tool) for tool in tools])
 
     async def call_tool(request: Request, call: types.CallToolRequestParams) -> Any:
@@ -54,9 +58,12 @@ def server_for(
                 deps=caller.deps,
                 on_progress=progress.report if progress else None,
             )
+            tool = next((t for t in tools if t.name == result.name), None)
+            if tool is None and result.error_kind is None:  # It was listed for this caller alone.
+                tool = next((t for t in await tools_of(caller) if t.name == result.name), None)
         if progress:
             await progress.flush()
-        return messages.call_result(result, next((t for t in tools if t.name == result.name), None))
+        return messages.call_result(result, tool)
 
     return Server(
         name,
