@@ -79,16 +79,14 @@ def links_in(text: str) -> Iterator[str]:
 def _links_without_scheme(text: str) -> Iterator[str]:
     position = 0
     while match := _pattern("host").search(text, position):
-        tail = _pattern("tail").match(text, match.end())
-        assert tail
-        host, link = match[0].rstrip("._-"), text[match.start() : tail.end()].rstrip(_TRAILING)
-        is_address = text.startswith("@", match.end()) or text.endswith("@", 0, match.start())
-        has_path = len(link) > len(host)
-        if _is_host(host) and (has_path or not is_address):
+        host, position = match[0].rstrip("._-"), match.end()
+        if not _is_host(host) or not (tail := _pattern("tail").match(text, position)):
+            continue
+        link = text[match.start() : tail.end()].rstrip(_TRAILING)
+        is_in_address = text.startswith("@", position) or text.endswith("@", 0, match.start())
+        if len(link) > len(host) or not is_in_address:
             yield link.lstrip("_")
             position = tail.end()
-        else:
-            position = match.end()
 
 
 def _is_host(name: str) -> bool:
