@@ -55,10 +55,7 @@ def prepare(text: str) -> Source:
     if written.lstrip("\n").startswith((" ", "\t")):
         written = textwrap.dedent(written)
     bare = _STRING_OR_COMMENT.sub(_blanked, written)
-    edits = list(_result_edits(bare))
-    if "return_exceptions" in bare:  # Monty's own `gather` takes no keyword.
-        for found in re.finditer(r"(?<![\w.])(?:asyncio\.)?gather(?=\()", bare):
-            edits.append((found.start(), found.end(), "ciel_gather"))
+    edits = [*_result_edits(bare), *_idiom_edits(bare)]
     pieces, at = [], 0
     for start, end, new in sorted(edits, key=lambda edit: edit[:2]):
         pieces += [written[at:start], new]
@@ -84,6 +81,17 @@ def _without_fence(text: str) -> str:
 
 def _blanked(found: re.Match[str]) -> str:
     return (" " if found[0].startswith("#") else '"') * len(found[0])
+
+
+def _idiom_edits(bare: str) -> Iterator[tuple[int, int, str]]:
+    """Replace two idioms that models often write and Monty does not have."""
+    if "return_exceptions" in bare:
+        for found in re.finditer(r"(?<![\w.])(?:asyncio\.)?gather(?=\()", bare):
+            yield found.start(), found.end(), "ciel_gather"
+    # A method of a built-in type is no value there, as `max(counts, key=counts.get)` needs.
+    for found in re.finditer(r"\bkey ?= ?(\w++\.get|str\.(?:lower|casefold))(?= ?[,)])", bare):
+        call = f"ciel_key.{found[1][4:]}()" if found[1][-3:] != "get" else f"{found[1]}(ciel_key)"
+        yield found.start(1), found.end(1), f"lambda ciel_key: {call}"
 
 
 def _result_edits(bare: str) -> Iterator[tuple[int, int, str]]:
