@@ -15,6 +15,8 @@ from ciel_sandbox._backends.processes import CHECK_EVERY
 from ciel_sandbox._backends.usage import Usage
 
 _NICENESS = 10
+_BUSY_SECONDS = 3
+_BUSY_SHARE = 0.7
 _REST_PER_SECOND_OF_WORK = 4
 
 
@@ -47,6 +49,7 @@ class SandboxedProcess:
         self._job = job
         self._group = started.group
         self._usage: Usage | None = None
+        self._last_look = time.monotonic(), 0.0
         self._is_lowered = False
         self._is_killed = False
         self._killing = threading.Lock()
@@ -65,9 +68,17 @@ class SandboxedProcess:
                     os.killpg(self._group, signal.SIGKILL)
 
     def excess(self) -> str | None:
-        """Say which limit on memory or processes it is over, if any. `start` does this itself."""
-        self._usage = self._usage or Usage(self._group, self._popen.pid, self._job)
-        return self._usage.excess()
+        """Say which limit on memory or processes it is over, if any. `start` does this itself.
+
+        It also lowers the priority of a command that has kept a core busy for seconds.
+        """
+        usage = self._usage = self._usage or Usage(self._group, self._popen.pid, self._job)
+        excess, (then, used) = usage.excess(), self._last_look
+        if (seconds := time.monotonic() - then) >= _BUSY_SECONDS:
+            if usage.cpu_seconds() - used >= _BUSY_SHARE * seconds:
+                self.lower_priority()
+            self._last_look = time.monotonic(), usage.cpu_seconds()
+        return excess
 
     def lower_priority(self) -> None:
         """Let the host, and commands that have only just begun, go first from now on."""

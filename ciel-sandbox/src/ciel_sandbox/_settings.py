@@ -25,6 +25,7 @@ class IsolationSettings(ciel.Settings):
     max_processes: int = Field(default=64, ge=8)
 
     python: Path | None = None
+    workspace: Literal["read", "write"] | None = None
     shared: bool = False
     trust: bool = False
     connections: tuple[str, ...] = ()

@@ -39,6 +39,10 @@ class Usage:
             return f"It used more than {job.memory_mb} MB of memory."
         return None
 
+    def cpu_seconds(self) -> float:
+        """How long its present processes had run at the last look."""
+        return sum(filter(None, self._cpu_times.values())) / 1e9
+
     def _measure(self, ran: set[int]) -> None:
         tree = recent_tree()
         self._last_listed = tree.time
