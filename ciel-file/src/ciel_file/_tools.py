@@ -134,7 +134,7 @@ def file_search(
         return scan.page("matches", matches, offset=offset, size=settings.page_size, if_empty=hint)
 
 
-@toolset.tool(idempotent=True, serial=_GROUP)
+@toolset.tool(idempotent=True, serial=_GROUP, targets=["path"])
 def file_write(
     path: str,
     content: str,
@@ -165,7 +165,7 @@ def file_write(
         return result | {"note": note} if note else result
 
 
-@toolset.tool(serial=_GROUP)
+@toolset.tool(serial=_GROUP, targets=["path"])
 def file_edit(
     path: str,
     old_text: Annotated[str, Field(min_length=1)],

@@ -27,6 +27,7 @@ toolset = ciel.Toolset(
 
 # The deadline that counts is `settings.timeout`; this one only has to lie beyond it.
 # The tools of `file` are in the same serial group, as they work on the same files.
+# It declares no targets, so the guard always asks: a command is a program, and can reach anything.
 @toolset.tool(timeout=MAX_TIMEOUT + 60, serial="workspace")
 async def shell(command: str, settings: ShellSettings) -> Outcome:
     """Run a shell command in the workspace, and return its exit code, stdout and stderr.
