@@ -9,11 +9,13 @@ import support_postgres
 from ciel.testing import ScriptedProvider, tool_call
 from ciel_ledger import Ledger
 from ledger import servers
+from ledger.signing_in import host, open_host, provider  # noqa: F401  They are fixtures.
 
 POSTGRES = pytest.param("postgresql", marks=pytest.mark.slow)
 TABLES = (
     *("runs", "approvals", "calls", "audit", "steps", "contents"),
     *("sessions", "messages", "turns", "requests", "totals", "rates"),
+    *("grants", "authorizations", "registrations"),
 )
 
 

@@ -1,16 +1,20 @@
-"""Stored runs and conversations, approvals that run once, an audit trail and usage."""
+"""Stored runs and conversations, approvals that run once, an audit trail, usage and tokens."""
 
+from ciel_ledger._connections.api import Connections
 from ciel_ledger._ledger import Ledger
 from ciel_ledger._values import (
     ALL_TENANTS,
     Approval,
     ApprovalClosed,
     AuditRecord,
+    ConnectionStatus,
+    FinishedSignIn,
     LedgerError,
     Message,
     ModelRequest,
     Run,
     Session,
+    SignInError,
     UnknownApproval,
     UsageTotal,
 )
@@ -20,12 +24,16 @@ __all__ = [
     "Approval",
     "ApprovalClosed",
     "AuditRecord",
+    "ConnectionStatus",
+    "Connections",
+    "FinishedSignIn",
     "Ledger",
     "LedgerError",
     "Message",
     "ModelRequest",
     "Run",
     "Session",
+    "SignInError",
     "UnknownApproval",
     "UsageTotal",
 ]

@@ -11,6 +11,7 @@
 8. A nested call's refusal is stored like a result, so that its parent always gets the same answer.
 9. A deferred call's stored result only points to its entry in the inbox, which gives the real one.
    While it waits, a model's identical call in that session gets the same stored result.
+10. A call that has joined an identical one's sign-in counts as a call of that one's key.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ import sqlalchemy as sa
 
 import ciel
 from ciel import ToolResult
-from ciel_ledger import _audit, _deferred, _identity, _results
+from ciel_ledger import _audit, _deferred, _identity, _results, _sign_ins
 from ciel_ledger._contents import Contents, Damaged
 from ciel_ledger._database import Database
 from ciel_ledger._engines import Transaction
@@ -125,7 +126,8 @@ class Terms:
 
 def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewed | ToolResult:
     lease = timedelta(seconds=min(terms.seconds, _LONGEST_LEASE))
-    tenant_id, key_hash = call.context.tenant_id, hashed(call.context.idempotency_key)
+    tenant_id, key = call.context.tenant_id, call.context.idempotency_key
+    key_hash = hashed(key)
     subject, about = ("call", tenant_id, key_hash), _audit.about(call)
     if not call.keyed:  # A random key cannot come again.
         with database.write(*subject) as tx:
@@ -135,14 +137,22 @@ def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewe
     _ = call.digest  # It takes long to make, so do that before locking.
     with database.write(*subject) as tx:
         begun = _identity.find_call(tx, tenant_id, key_hash)
-        approval = _identity.find_approval(tx, tenant_id, key_hash)
+        approval, sign_in = _identity.find_approval_and_sign_in(tx, tenant_id, key)
+        if shared := _sign_ins.shared_by(tx, approval):
+            key_hash = hashed(shared.call_key)
+            database.lock(tx, *(subject := ("call", tenant_id, key_hash)))
+            begun = _identity.find_call(tx, tenant_id, key_hash)
+            approval = _identity.find_approval(tx, tenant_id, key_hash)
         instead = _answer_instead(tx, call, begun, approval, terms)
-        if instead is None and not (begun or approval):
+        if instead is None and not begun and (entry := sign_in or shared):
+            reason = _sign_ins.refusal(tx, entry)
+            instead = _refusal(reason) if reason else None
+        if instead is None and not (begun or approval or shared):
             instead = _join_deferred(tx, call)
         if instead is None:
             approved = approval if approval and approval.status == "approved" else None
             record_id = _audit.begin(tx, about, lease, approved)
-            hold = _take_hold(tx, call, begun, record_id, lease)
+            hold = _take_hold(tx, call, key_hash, begun, record_id, lease)
             _withdraw(tx, approval)
             run_id, waits_until = (
                 (begun.run_id, begun.waits_until) if begun else (call.run_id, None)
@@ -150,7 +160,7 @@ def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewe
             granted = Claim(subject, record_id, tx.now, hold, run_id, waits_until)
             terms.on_grant(granted)
             return granted
-        is_first_nested = call.parent and not begun
+        is_first_nested = call.parent and not begun and not shared
         if is_first_nested and isinstance(instead, ToolResult) and instead.error_kind == "denied":
             _insert(tx, call, 0, None, lease_until=tx.now, result=instead.to_dict())
             _withdraw(tx, approval)
@@ -176,10 +186,15 @@ def _join_deferred(tx: Transaction, call: ciel.Call) -> sa.Row[Any] | None:
 
 
 def _take_hold(
-    tx: Transaction, call: ciel.Call, begun: sa.Row[Any] | None, record_id: int, lease: timedelta
+    tx: Transaction,
+    call: ciel.Call,
+    key_hash: str,
+    begun: sa.Row[Any] | None,
+    record_id: int,
+    lease: timedelta,
 ) -> Hold:
     if begun is None:
-        return _insert(tx, call, 1, record_id, lease_until=tx.now + lease)
+        return _insert(tx, call, 1, record_id, key_hash, lease_until=tx.now + lease)
     attempt = {"attempt": begun.attempt + 1, "record_id": record_id}
     times = {"claimed_at": tx.now, "lease_until": tx.now + lease, "waits_until": None}
     _hold_of(begun).update(tx, **attempt, **times)
@@ -362,10 +377,16 @@ def _objection(tx: Transaction, approval: sa.Row[Any] | None) -> ToolResult | No
 
 
 def _insert(
-    tx: Transaction, call: ciel.Call, attempt: int, record_id: int | None, **values: object
+    tx: Transaction,
+    call: ciel.Call,
+    attempt: int,
+    record_id: int | None,
+    key_hash: str = "",
+    /,
+    **values: object,
 ) -> Hold:
     """Add a call's row. Attempt 0 stands for a call that was answered without a claim."""
-    key_hash = hashed(call.context.idempotency_key)
+    key_hash = key_hash or hashed(call.context.idempotency_key)
     hold = Hold(call.context.tenant_id, key_hash, _identity.fingerprint(call), attempt, record_id)
     about = {
         "run_id": call.run_id,

@@ -99,6 +99,8 @@ def complete(
         )
         entry = _inbox.as_approval(tx, row)
         if entry.kind != "result":
+            if entry.kind == "sign_in":
+                raise ApprovalClosed(f"{id!r} waits for its user to sign in, not for a result.")
             raise ApprovalClosed(
                 f"{id!r} waits for approval, not for a result. Approve or deny it."
             )

@@ -20,6 +20,7 @@ from ciel_ledger._tables import (
     JOINED,
     approvals,
     calls,
+    grants,
     of_user,
     one_tenant,
     owned_by,
@@ -34,6 +35,7 @@ Page = list[dict[str, Any]]
 _ROWS = 50
 _RUN = [runs.c[name] for name in ("tenant_id", "run_id", "version", "status", "updated_at")]
 _SESSION = [sessions.c[name] for name in (*attrs.fields_dict(Session), "summary")]
+_GRANT = ("tenant_id", "user", "connection", "resource", "scopes", "signed_in_at")  # No token.
 _CALL = [column for column in calls.c if column is not calls.c.result]
 
 
@@ -60,6 +62,9 @@ def pages(database: Database, tenant_id: str | None, user: Users) -> Iterator[Pa
     for rows in rows_of(list(requests.c), requests.c.id):
         ended = [_listings.as_request(row) for row in rows if row.alive_until is None]
         yield [{"kind": "request", **request.to_dict()} for request in ended]
+    for rows in rows_of([grants.c[name] for name in ("id", *_GRANT)], grants.c.id):
+        about = [{name: row._mapping[grants.c[name]] for name in _GRANT} for row in rows]
+        yield [{"kind": "connection", **as_json(fields)} for fields in about]
 
 
 def _rows(
@@ -81,7 +86,7 @@ def _rows(
 
 
 def _entry(tx: Transaction, row: sa.Row[Any]) -> dict[str, Any]:
-    """The entry's own kind, which is `approval` or `result`, is also that of the item."""
+    """The entry's own kind (`approval`, `sign_in` or `result`) is also that of the item."""
     return as_approval(tx, row).to_dict() | (row.outcome or {})
 
 

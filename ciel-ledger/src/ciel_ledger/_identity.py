@@ -76,6 +76,11 @@ def result_hash(call_key: str) -> str:
     return hashed(call_key, "result")
 
 
+def sign_in_hash(call_key: str) -> str:
+    """Return the key hash of the latest sign-in that a call has asked for."""
+    return hashed(call_key, "sign_in")
+
+
 def is_in_chat(run_id: str | None, call_key: str) -> bool:
     """Tell whether a call stems from a model's reply: in a run, or in another framework's."""
     return run_id is not None or call_key.startswith("ciel-model-")
@@ -132,10 +137,25 @@ def _by_key(table: sa.Table) -> sa.ColumnElement[bool]:
 
 _CALL = calls.select().where(_by_key(calls))
 _APPROVAL = approvals.select().where(_by_key(approvals)).with_for_update()
+_EITHER = approvals.select().where(
+    approvals.c.tenant_id == sa.bindparam("tenant"),
+    approvals.c.key_hash.in_([sa.bindparam("key"), sa.bindparam("sign_in")]),
+)
+_APPROVAL_AND_SIGN_IN = _EITHER.order_by(approvals.c.id).with_for_update()
 
 
 def find_call(tx: Transaction, tenant_id: str | None, key_hash: str) -> sa.Row[Any] | None:
     return tx.sql.execute(_CALL, {"tenant": tenant_id, "key": key_hash}).first()
+
+
+def find_approval_and_sign_in(
+    tx: Transaction, tenant_id: str | None, call_key: str
+) -> tuple[sa.Row[Any] | None, sa.Row[Any] | None]:
+    """Every claim needs both, so they are read in one query."""
+    keys = {"key": hashed(call_key), "sign_in": sign_in_hash(call_key)}
+    rows = tx.sql.execute(_APPROVAL_AND_SIGN_IN, {"tenant": tenant_id, **keys})
+    found = {row.key_hash: row for row in rows}
+    return found.get(keys["key"]), found.get(keys["sign_in"])
 
 
 def find_approval(tx: Transaction, tenant_id: str | None, key_hash: str) -> sa.Row[Any] | None:

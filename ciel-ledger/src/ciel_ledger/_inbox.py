@@ -20,7 +20,7 @@ from ciel_ledger._deadlines import paced
 from ciel_ledger._engines import Transaction
 from ciel_ledger._listings import check_filters, check_limit, equal_to, in_order
 from ciel_ledger._tables import JOINED, approvals, calls, hashed, one_tenant, owned_by
-from ciel_ledger._values import Approval, ApprovalClosed, Tenants, UnknownApproval
+from ciel_ledger._values import Approval, ApprovalClosed, Kind, Tenants, UnknownApproval
 
 _NEW_SECRET = "[new secret]"
 _MASKS = ("[secret]", "**********", _NEW_SECRET)
@@ -33,7 +33,7 @@ class _Filters(TypedDict, total=False):
     run_id: str | None
     user: str | None
     session_id: str | None
-    kind: Literal["approval", "result"] | None
+    kind: Kind | None
     tools: Collection[str] | None
     limit: int | None
 
@@ -109,6 +109,7 @@ def is_approval(id: str, tenant_id: str | None) -> sa.ColumnElement[bool]:
 def as_approval(tx: Transaction, row: sa.Row[Any]) -> Approval:
     names = [field.name for field in attrs.fields(Approval) if field.name in approvals.c]
     fields = {name: row._mapping[approvals.c[name]] for name in names}
+    fields |= {"concerns": tuple(row.concerns or ()), "only_guard_asks": bool(row.only_guard_asks)}
     if has_lapsed(tx, row):
         begun = _identity.find_call(tx, row.tenant_id, row.key_hash)
         if row.status == "pending" or not (begun and begun.attempt):
@@ -175,6 +176,8 @@ def approve(
         entry, edits = as_approval(tx, row), _edits(row, arguments)
         if entry.kind == "result":
             raise ApprovalClosed(f"{id!r} waits for a result, not for approval. Complete it.")
+        if entry.kind == "sign_in":
+            raise ApprovalClosed(f"{id!r} waits for its user to sign in, not for approval.")
         if entry.status == "pending":
             return close(tx, row, status="approved", decided_by=by, edits=edits)
     if entry.status != "approved":
@@ -208,8 +211,8 @@ def call_status(
         entries = tx.sql.execute(query).all()
         for entry in entries:
             if entry.key_hash == key_hash and entry.status == JOINED:  # It runs under another key.
-                shared = sa.select(approvals.c.key_hash).where(is_approval(entry.joins, tenant_id))
-                key_hash = tx.sql.scalar(shared) or key_hash
+                shared = sa.select(approvals.c.call_key).where(is_approval(entry.joins, tenant_id))
+                key_hash = hashed(tx.sql.scalar(shared) or call_key)
         begun = _identity.find_call(tx, tenant_id, key_hash)
         if begun is None or begun.user != user:
             return "waiting" if entries else "never_waited"
@@ -224,8 +227,8 @@ def call_status(
 
 def _asked_by(call_key: str) -> sa.ColumnElement[bool]:
     """Match the entries of a call and of its nested calls."""
-    own = approvals.c.key_hash.in_([hashed(call_key), _identity.result_hash(call_key)])
-    return own | (approvals.c.root_hash == hashed(call_key))
+    own = [hashed(call_key), _identity.result_hash(call_key), _identity.sign_in_hash(call_key)]
+    return approvals.c.key_hash.in_(own) | (approvals.c.root_hash == hashed(call_key))
 
 
 def withdraw(database: Database, call_key: str, tenant_id: str | None) -> None:
@@ -246,6 +249,15 @@ def withdraw_where(tx: Transaction, tenant_id: str | None, which: sa.ColumnEleme
     update = approvals.update().where(owned_by(approvals, tenant_id), which, is_open)
     for id in tx.sql.scalars(update.values(status="withdrawn").returning(approvals.c.id)).all():
         _waking.wake(tx, tenant_id, id)
+
+
+def set_aside(tx: Transaction, row: sa.Row[Any]) -> None:
+    """Part an entry from its call, so that the call can have a new one. It no longer counts."""
+    own = is_approval(row.id, row.tenant_id)
+    withdraw_where(tx, row.tenant_id, own)
+    status = sa.case((approvals.c.status == "approved", "withdrawn"), else_=approvals.c.status)
+    parted = {"key_hash": hashed(row.id, "set aside"), "lookup": None, "status": status}
+    tx.sql.execute(approvals.update().where(own).values(parted))
 
 
 def close(tx: Transaction, row: sa.Row[Any], **decision: object) -> Approval:

@@ -11,19 +11,18 @@ from datetime import datetime, timedelta
 from typing import TypeVar, TypeVarTuple
 
 import ciel
-from ciel_ledger import _audit, _claims, _review
+from ciel.runtime import TokenRequest
+from ciel_ledger import _audit, _claims, _review, _sign_ins
 from ciel_ledger._backlog import Backlog, Write
+from ciel_ledger._connections.store import TokenStore
 from ciel_ledger._database import Database
-from ciel_ledger._leases import RENEW_CALLS, RETRY_SECONDS, Leases
+from ciel_ledger._leases import LOOKS, RENEW_CALLS, RETRY_SECONDS, Leases
 from ciel_ledger._outages import Outages
 from ciel_ledger._values import LedgerError
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-# How often a rival finds a short lease unrenewed before it takes the holder for dead. It counts
-# its transactions and not seconds, because no holder can renew while the database is away.
-_LOOKS = 8
 _SHORT_OUTAGE_SECONDS = 2.0
 
 
@@ -31,8 +30,14 @@ class Journal:
     """A `ciel.runtime.CallJournal`, and the observer that completes the audit trail."""
 
     def __init__(
-        self, database: Database, backlog: Backlog, outages: Outages, ttl: timedelta
+        self,
+        database: Database,
+        backlog: Backlog,
+        outages: Outages,
+        tokens: TokenStore,
+        ttl: timedelta,
     ) -> None:
+        self._tokens = tokens
         self._database = database
         self._outages = outages
         self._backlog = backlog
@@ -50,13 +55,20 @@ class Journal:
             self._unapproved.add(call)
         return decision
 
+    async def sign_in(self, call: ciel.Call, request: TokenRequest) -> ciel.Decision:
+        """What has become of the sign-in that the call needs. A new one goes into the inbox."""
+        has_token_come = functools.partial(self._tokens.has_token_come, request)
+        return await self._run(
+            call, _sign_ins.ask, self._database, call, request, self._ttl, has_token_come
+        )
+
     async def claim(self, call: ciel.Call, *, lease: float) -> ciel.ToolResult | None:
         """Take the right to run the call, or return what to answer instead."""
         answer, looks = await self._try_claim(call, lease, None), 1
         while isinstance(answer, _claims.Unrenewed):
             await asyncio.sleep(RETRY_SECONDS)
             earlier = answer
-            dead_since = earlier.since if looks >= _LOOKS else None
+            dead_since = earlier.since if looks >= LOOKS else None
             answer = await self._try_claim(call, lease, dead_since)
             looks = looks + 1 if answer == earlier else 1
         if not isinstance(answer, _claims.Claim):

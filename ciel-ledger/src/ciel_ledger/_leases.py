@@ -1,4 +1,4 @@
-"""Renewing the short leases of the calls and model requests that this process is running."""
+"""Renewing the short leases of this process's calls, model requests and refreshes."""
 
 from __future__ import annotations
 
@@ -22,6 +22,9 @@ from ciel_ledger._workers import start_thread
 
 SHORT_LEASE = timedelta(seconds=5)
 RETRY_SECONDS = 0.25
+# How often a rival finds a short lease unrenewed before it takes the holder for dead. It counts
+# its transactions and not seconds, because no holder can renew while the database is away.
+LOOKS = 8
 _RENEWAL_SECONDS = 1.0
 _FIRST_TRY_SECONDS = 1.5
 _BATCH = 500

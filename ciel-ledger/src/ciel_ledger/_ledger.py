@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
@@ -11,9 +12,23 @@ from typing import Any, Self, TypeVar, TypeVarTuple, Unpack
 import sqlalchemy as sa
 
 import ciel
-from ciel.runtime import RunState
-from ciel_ledger import _audit, _deferred, _engines, _export, _inbox, _listings, _upkeep, _waking
+from ciel.runtime import Config, RunState
+from ciel_ledger import (
+    _audit,
+    _deferred,
+    _engines,
+    _export,
+    _inbox,
+    _listings,
+    _sign_ins,
+    _upkeep,
+    _waking,
+)
 from ciel_ledger._backlog import Backlog
+from ciel_ledger._connections.encryption import Keys
+from ciel_ledger._connections.settings import read_tables
+from ciel_ledger._connections.source import TokenSource
+from ciel_ledger._connections.store import TokenStore
 from ciel_ledger._conversations import Conversations
 from ciel_ledger._database import Database
 from ciel_ledger._journal import Journal
@@ -46,6 +61,9 @@ _ALL_USERS = AllUsers.ALL_USERS
 _LONGEST_TTL = timedelta(days=3650)
 _LONGEST_TIMEOUT = 3600
 
+# The plugin `connections` cannot see the other plugins, so it looks here for a ledger.
+configs_with_ledger = weakref.WeakSet[Config]()
+
 
 class Ledger:
     """Stores runs, conversations, approvals, usage and every call. Pass it in `plugins=`.
@@ -58,6 +76,8 @@ class Ledger:
         approval_ttl: How long after its request a call can be approved and started.
         timeout: The seconds after which an operation raises `LedgerError`. They include waiting
             for its turn, for a connection and for locks.
+        token_keys: The keys that encrypt users' tokens, with the newest first. By default, they
+            are those in the variable `CIEL_TOKEN_KEYS`, with commas between them.
     """
 
     def __init__(
@@ -66,6 +86,7 @@ class Ledger:
         *,
         approval_ttl: timedelta = DEFAULT_TTL,
         timeout: float = DEFAULT_TIMEOUT,
+        token_keys: str | Sequence[str] | None = None,
     ) -> None:
         if (
             not isinstance(approval_ttl, timedelta)
@@ -85,7 +106,10 @@ class Ledger:
         self._runs = Runs(self._database)
         self._backlog = Backlog(self._database)
         self._outages = Outages(self._database)
-        self._journal = Journal(self._database, self._backlog, self._outages, approval_ttl)
+        self._tokens = TokenStore(self._database, Keys(token_keys))
+        self._journal = Journal(
+            self._database, self._backlog, self._outages, self._tokens, approval_ttl
+        )
         self._conversations = Conversations(self._database)
         self._meter = Meter(self._database, self._backlog)
 
@@ -97,7 +121,7 @@ class Ledger:
     def pending(
         self, *, tenant_id: Tenants = None, **filters: Unpack[_inbox.PendingFilters]
     ) -> list[Approval]:
-        """The approvals and deferred results that wait, oldest first.
+        """The approvals, sign-ins and deferred results that wait, oldest first.
 
         `run_id`, `user`, `session_id` and `kind` match exactly, and `tools` is a list of names.
         For pages, give a `limit`, and as `after` the last id of the page before.
@@ -227,6 +251,21 @@ class Ledger:
         return await self._arun(
             tenant_id, _deferred.complete, id, tenant_id, output, error, by, self._ttl
         )
+
+    def complete_sign_ins(
+        self, connection: str, *, tenant_id: str | None = None, user: str
+    ) -> list[Approval]:
+        """Say that a host's own vault now has a user's token, and return the entries that waited.
+
+        Their runs become due. `Connections.finish` does this by itself.
+        """
+        return self._run(tenant_id, _sign_ins.complete, connection, tenant_id, user)
+
+    async def acomplete_sign_ins(
+        self, connection: str, *, tenant_id: str | None = None, user: str
+    ) -> list[Approval]:
+        """The async version of `complete_sign_ins`."""
+        return await self._arun(tenant_id, _sign_ins.complete, connection, tenant_id, user)
 
     def take_due_runs(
         self,
@@ -439,6 +478,14 @@ class Ledger:
     # Hooks
 
     @ciel.hookimpl
+    def ciel_configure(self, config: Config) -> None:
+        configs_with_ledger.add(config)
+
+    @ciel.hookimpl(trylast=True)
+    def ciel_connection_source(self, config: Config) -> TokenSource:
+        return TokenSource(self._tokens, read_tables(config))
+
+    @ciel.hookimpl
     def ciel_run_store(self) -> Self:
         return self
 
@@ -486,6 +533,10 @@ class Ledger:
         while (page := await self._arun(tenants, lambda _: next(pages, None))) is not None:
             for item in page:
                 yield item
+
+
+def token_store(ledger: Ledger) -> TokenStore:
+    return ledger._tokens
 
 
 def _checked(tenants: Tenants) -> Tenants:

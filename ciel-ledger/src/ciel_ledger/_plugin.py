@@ -11,6 +11,7 @@ import sqlalchemy as sa
 import ciel
 from ciel.runtime import Config
 from ciel_ledger import _engines
+from ciel_ledger._connections.encryption import read_keys
 from ciel_ledger._durations import read_duration, read_seconds
 from ciel_ledger._ledger import DEFAULT_TIMEOUT, DEFAULT_TTL, DEFAULT_URL, Ledger
 
@@ -21,6 +22,7 @@ class LedgerTable(pydantic.BaseModel):
     url: Any = DEFAULT_URL
     approval_ttl: Annotated[timedelta, pydantic.BeforeValidator(read_duration)] = DEFAULT_TTL
     timeout: Annotated[float, pydantic.BeforeValidator(read_seconds)] = DEFAULT_TIMEOUT
+    token_keys: Annotated[list[str] | None, pydantic.BeforeValidator(read_keys)] = None
 
 
 @ciel.hookimpl
@@ -32,7 +34,7 @@ def ciel_configure(config: Config) -> Ledger:
 def configured(config: Config) -> tuple[sa.URL, dict[str, Any]]:
     """Return the ledger's URL, and its other arguments."""
     table = config.read("ledger", LedgerTable)
-    options = {"approval_ttl": table.approval_ttl, "timeout": table.timeout}
+    options = {name: value for name, value in table if name != "url"}
     try:
         return _engines.read_url(table.url, config.folder), options
     except ValueError as error:

@@ -5,6 +5,9 @@ without one finds it by user, tool and arguments, until the approval has been us
 
 A model repeats a call when its user writes again. So within one user's session, a model's call
 joins the approval of an identical one that still waits, and then runs under that call's key.
+
+A user may be allowed to decide what only the guard asks about. So such an entry never answers for
+a call that the tool's rule, the config or middleware asks about: that call gets its own entry.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from ciel_ledger._tables import JOINED, approvals, calls, hashed, is_or_joins, o
 EXPIRED = "its approval expired"
 # For a call that has begun, but has no approval as it now is. It may only learn its outcome.
 ONLY_TO_TELL = Decision.approve()
+_MOST_CONCERNS = 100
 
 # These run under a lock for each new request, so they are built once.
 _IS_LIVE = sa.and_(
@@ -77,6 +81,9 @@ def _review_by_key(database: Database, call: ciel.Call, ttl: timedelta) -> Decis
     with database.write("call", tenant_id, key_hash) as tx:
         begun = _identity.find_call(tx, tenant_id, key_hash)
         approval = _identity.find_approval(tx, tenant_id, key_hash)
+        if approval and approval.kind == "sign_in":  # From here on, it can join an approval.
+            _inbox.set_aside(tx, approval)
+            approval = None
         if mismatch := _identity.mismatch(call, approval or begun):
             return ONLY_TO_TELL if _identity.is_same_step(call, begun) else Decision.deny(mismatch)
         is_approved = approval is not None and approval.status == "approved"
@@ -84,6 +91,9 @@ def _review_by_key(database: Database, call: ciel.Call, ttl: timedelta) -> Decis
         if begun and not is_approved and not _identity.is_suspended(begun):
             return ONLY_TO_TELL
         key = None
+        if approval and not begun and _is_too_weak(tx, approval, call):
+            _inbox.set_aside(tx, approval)
+            approval = None
         if approval is None:
             approval = _join(database, tx, call, ttl)
             if approval is None:
@@ -95,7 +105,26 @@ def _review_by_key(database: Database, call: ciel.Call, ttl: timedelta) -> Decis
             key, begun = approval.call_key, _identity.find_call(tx, tenant_id, approval.key_hash)
         if has_lapsed(tx, approval) and not (begun and approval.status == "approved"):
             return Decision.deny(EXPIRED, id=approval.id)
+        _show_concerns(tx, approval, call)
         return _verdict(call, approval, key)
+
+
+def _is_too_weak(tx: Transaction, approval: sa.Row[Any], call: ciel.Call) -> bool:
+    """Tell whether an unused entry was only the guard's, while now more than the guard asks."""
+    entry = _joined_by(tx, approval) if approval.status == JOINED else approval
+    if entry is None or not entry.only_guard_asks or call.only_guard_asks or call.edited_from:
+        return False
+    is_live = entry.status in ("pending", "approved") and not has_lapsed(tx, entry)
+    return is_live and not _identity.find_call(tx, entry.tenant_id, entry.key_hash)
+
+
+def _show_concerns(tx: Transaction, approval: sa.Row[Any], call: ciel.Call) -> None:
+    """Add to an entry the concerns that have come up while it waits."""
+    shown = approval.concerns or []
+    new = [concern for concern in call.concerns if concern not in shown]
+    if new and approval.status == "pending" and len(shown) < _MOST_CONCERNS:
+        update = approvals.update().where(is_approval(approval.id, approval.tenant_id))
+        tx.sql.execute(update.values(concerns=[*shown, *new]))
 
 
 def _join(
@@ -116,6 +145,10 @@ def _can_join(tx: Transaction, call: ciel.Call, other: sa.Row[Any]) -> bool:
     if other.root_hash is None and not _identity.is_in_chat(other.run_id, other.call_key):
         return False
     if (other.origin, other.toolset) != (_identity.origin(call), _discovering_toolset(call)):
+        return False
+    if other.only_guard_asks and not call.only_guard_asks:
+        return False
+    if other.status == "approved" and not set(call.concerns) <= set(other.concerns or ()):
         return False
     if _identity.is_made_by_tool(call):  # Unlike a model, code means it when it calls twice.
         is_taken = sa.exists().where(
@@ -202,7 +235,10 @@ def _review_by_content(database: Database, call: ciel.Call, ttl: timedelta) -> D
             begun and not begun.result and (begun.waits_until or begun.lease_until) > tx.now
         )
         is_open = approval.expires_at > tx.now and not (begun and begun.result)
-        if is_running or is_open:
+        if _is_too_weak(tx, approval, call):
+            _inbox.set_aside(tx, approval)
+        elif is_running or is_open:
+            _show_concerns(tx, approval, call)
             return _verdict(call, approval, _identity.key_of_approval(approval.id))
         tx.sql.execute(
             approvals.update().where(is_approval(approval.id, tenant_id)).values(lookup=None)
@@ -256,5 +292,6 @@ def denial(approval: sa.Row[Any]) -> str:
 
 def _request(tx: Transaction, call: ciel.Call, ttl: timedelta, **more: str | None) -> Decision:
     row = _inbox.new_row(tx, call, ttl) | {"toolset": _discovering_toolset(call)} | more
+    row |= {"concerns": list(call.concerns) or None, "only_guard_asks": call.only_guard_asks}
     tx.sql.execute(approvals.insert(), row)
     return Decision.wait(id=row["id"])

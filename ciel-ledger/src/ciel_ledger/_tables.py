@@ -110,6 +110,12 @@ approvals = sa.Table(
     sa.Column("data", Json),
     sa.Column("outcome", Json),
     sa.Column("wake_at", Instant),  # `_waking.py` explains it.
+    sa.Column("concerns", Json),
+    sa.Column("only_guard_asks", sa.Boolean),
+    # For a sign-in: its connection, and the `resource` and `challenge` that the call named.
+    sa.Column("connection", ExactText),
+    sa.Column("token_request", Json),
+    _index_if_set("ciel_approvals_connection", "tenant_id", "user", "connection"),
     sa.Index("ciel_approvals_order", "tenant_id", "status", "requested_at", "id"),
     sa.Index("ciel_approvals_time", "tenant_id", "requested_at", "id"),
     _index_if_set("ciel_approvals_session", "tenant_id", "session_id"),
@@ -291,6 +297,50 @@ rates = sa.Table(
     sa.Column("at", Instant, nullable=False),
     sa.Index("ciel_rates_time", "tenant_id", "kind", "at"),
 )
+
+
+def _encrypted(name: str, *more: sa.schema.SchemaItem) -> sa.Table:
+    """Return a table with secrets. `_connections/encryption.py` writes its column `encrypted`."""
+    return sa.Table(
+        name,
+        metadata,
+        sa.Column("tenant_id", TenantId, primary_key=True),
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("encrypted", sa.Text, nullable=False),
+        *more,
+    )
+
+
+# The tokens of one user, connection and resource. Those of client credentials have no user.
+grants = _encrypted(
+    "ciel_grants",
+    sa.Column("user_id", ExactText, key="user"),
+    sa.Column("connection", ExactText, nullable=False),
+    sa.Column("resource", ExactText),
+    sa.Column("binding", sa.Text, nullable=False),  # It is a hash of the endpoints and the client.
+    sa.Column("scopes", Json, nullable=False),
+    sa.Column("signed_in_at", Instant, nullable=False),
+    sa.Column("stamp", sa.Text, nullable=False),  # It changes whenever the tokens do.
+    sa.Column("refresh_at", Instant),
+    sa.Column("expires_at", Instant),
+    # They are set while a process refreshes the tokens.
+    sa.Column("lease", sa.Text),
+    sa.Column("alive_until", Instant),
+    sa.Index("ciel_grants_user", "tenant_id", "user", "connection"),
+    _index_if_set("ciel_grants_lease", "lease"),
+)
+
+# A user has been sent to a provider, and has not come back. The id is the hash of the `state`.
+authorizations = _encrypted(
+    "ciel_authorizations",
+    sa.Column("user_id", ExactText, key="user", nullable=False),
+    sa.Column("connection", ExactText, nullable=False),
+    sa.Column("expires_at", Instant, nullable=False),
+    sa.Index("ciel_authorizations_user", "tenant_id", "user", "connection"),
+)
+
+# The clients that Ciel has registered with discovered providers.
+registrations = _encrypted("ciel_registrations")
 
 
 def of_run(table: sa.Table) -> sa.ColumnElement[bool]:

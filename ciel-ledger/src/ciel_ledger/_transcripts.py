@@ -25,7 +25,7 @@ from ciel_ledger._columns import as_json_text
 from ciel_ledger._engines import Transaction
 from ciel_ledger._tables import hashed, messages, sessions
 
-_OPEN_KINDS = ("approval_pending", "result_pending", "in_progress")
+_OPEN_KINDS = ("approval_pending", "sign_in_pending", "result_pending", "in_progress")
 _NO_RESULT = "This call has no result yet. It may or may not have taken effect."
 _CANCELLED = "The run was cancelled, so this call no longer waits, and no result will follow."
 _LATE = (

@@ -14,12 +14,15 @@ from ciel_ledger._tables import (
     JOINED,
     approvals,
     audit,
+    authorizations,
     calls,
     contents,
+    grants,
     messages,
     of_user,
     owned_by,
     rates,
+    registrations,
     requests,
     runs,
     sessions,
@@ -27,11 +30,11 @@ from ciel_ledger._tables import (
     totals,
     turns,
 )
-from ciel_ledger._values import ALL_TENANTS, Tenants, Users
+from ciel_ledger._values import ALL_TENANTS, AllUsers, Tenants, Users
 
 # In this order, an interruption repeats no call.
 _RECORDS = (runs, approvals, calls, audit, sessions, requests)
-_COUNTERS = (turns, totals, rates)
+_COUNTERS = (turns, totals, rates, authorizations)
 _PARTS_OF_RECORDS = (steps, contents, messages)
 
 _ROWS_PER_SCAN = 1000
@@ -92,6 +95,7 @@ def prune(database: Database, age: timedelta, tenant_id: Tenants, ttl: timedelta
             (approvals.c.expires_at <= now)
             | (approvals.c.status == JOINED)
             | ((approvals.c.kind == "result") & approvals.c.run_id.is_not(None))
+            | ((approvals.c.kind == "sign_in") & (approvals.c.status == "completed"))
             | _has(approvals, calls, "key_hash", calls.c.result.is_not(None))
         )
         & ~_has(approvals, calls, "key_hash", still_waits)
@@ -112,6 +116,7 @@ def prune(database: Database, age: timedelta, tenant_id: Tenants, ttl: timedelta
         # This month's totals are what a budget is checked against.
         totals: totals.c.day < min(cutoff.date(), now.date().replace(day=1)).isoformat(),
         rates: rates.c.at < now - timedelta(minutes=1),
+        authorizations: authorizations.c.expires_at <= now,
         messages: _has_no_owner(messages),
         steps: _has_no_owner(steps),
         contents: (contents.c.stored_at < cutoff) & _has_no_owner(contents),
@@ -121,8 +126,10 @@ def prune(database: Database, age: timedelta, tenant_id: Tenants, ttl: timedelta
 
 
 def erase(database: Database, tenant_id: str | None, user: Users) -> Iterator[int]:
-    for table in (*_RECORDS, *_COUNTERS):
+    for table in (grants, *_RECORDS, *_COUNTERS):
         yield from _delete(database, table, tenant_id, of_user(table, user))
+    if isinstance(user, AllUsers):
+        yield from _delete(database, registrations, tenant_id, sa.true())
     for table in _PARTS_OF_RECORDS:  # A run that has begun meanwhile must stay whole.
         yield from _delete(database, table, tenant_id, _has_no_owner(table))
     database.empty_log()
@@ -177,7 +184,7 @@ def _delete(
             span = (sa.tuple_(*key) >= key_of(batch[0]), sa.tuple_(*key) <= key_of(batch[-1]))
             with database.write() as tx:
                 deleted = tx.sql.execute(table.delete().where(owned, *span, condition)).rowcount
-            yield deleted if table in (*_RECORDS, messages) else 0
+            yield deleted if table in (*_RECORDS, messages, grants) else 0
         scan = first.where(sa.tuple_(*key) > key_of(rows[-1]))
 
 

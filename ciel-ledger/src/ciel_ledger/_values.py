@@ -24,6 +24,28 @@ class ApprovalClosed(ciel.CielError):
     """The approval was decided the other way, has expired or was withdrawn."""
 
 
+class SignInError(ciel.CielError):
+    """A sign-in could not begin or finish. Its text may be shown to the user.
+
+    Attributes:
+        kind: `unknown` for a connection, entry or link that is not this user's, or is used up.
+            `refused` if consent was not given, `unavailable` in an outage of the provider, and
+            `failed` for a lasting fault.
+        note: What was given to `Connections.begin`, if the link was this user's.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: Literal["unknown", "refused", "unavailable", "failed"] = "failed",
+        note: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.note = note
+
+
 class _Everyone(enum.Enum):
     ALL_TENANTS = enum.auto()
 
@@ -32,6 +54,7 @@ ALL_TENANTS: Final = _Everyone.ALL_TENANTS
 """For an operator's view across tenants. `None` means only the calls that had no tenant."""
 
 Tenants = str | None | _Everyone
+Kind = Literal["approval", "sign_in", "result"]
 RunStatus = Literal["running", "waiting", "done", "max_turns", "truncated", "refused"]
 
 
@@ -53,12 +76,14 @@ class _Record:
 
 @attrs.frozen(kw_only=True)
 class Approval(_Record):
-    """A call that was put to a person, or that waits for its deferred result.
+    """A call that was put to a person, or that waits for a sign-in or its deferred result.
 
     Attributes:
         arguments: As they were requested, with secrets masked.
         edited_arguments: All the arguments as they were approved, if the approver changed any.
-        data: What the tool passed to `ciel.Deferred`.
+        data: What the tool passed to `ciel.Deferred`. For a sign-in, it is `{"connection": NAME}`.
+        concerns: Why a policy, such as the guard, wants a person to look at the call.
+        only_guard_asks: Neither the tool's rule, the config nor middleware asked for the approval.
         tool_call_id: The model's call that asked. For a nested call, that is the outermost one.
         status: `withdrawn` if policy has since let the call run, or refused it, by itself.
         run_id: The run to resume. None if the call came from outside an agent's run.
@@ -79,10 +104,42 @@ class Approval(_Record):
     decided_at: datetime | None
     decided_by: str | None
     reason: str | None
-    kind: Literal["approval", "result"] = "approval"
+    kind: Kind = "approval"
     edited_arguments: Mapping[str, Any] | None = None
     data: Any = None
     tool_call_id: str | None = None
+    concerns: tuple[str, ...] = ()
+    only_guard_asks: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class ConnectionStatus(_Record):
+    """A connection that a user has, or could have. It holds no token.
+
+    Attributes:
+        scopes: Those that were granted, or if it is not connected, those in the config.
+        resource: The URL of the MCP server that its tokens are for.
+    """
+
+    name: str
+    connected: bool
+    scopes: tuple[str, ...]
+    resource: str | None
+    signed_in_at: datetime | None
+
+
+@attrs.frozen(kw_only=True)
+class FinishedSignIn:
+    """A user has signed in.
+
+    Attributes:
+        note: What was given to `Connections.begin`.
+        completed: The entries of the inbox that waited for it. Their runs are now due.
+    """
+
+    connection: str
+    note: str | None
+    completed: tuple[Approval, ...]
 
 
 @attrs.frozen(kw_only=True)
@@ -225,6 +282,8 @@ def as_json(fields: Mapping[Any, Any]) -> dict[str, Any]:
 def _as_json_value(value: object) -> object:
     if isinstance(value, date):
         return value.isoformat()
+    if isinstance(value, tuple):
+        return list(value)
     if isinstance(value, Decimal):
         return f"{value:f}"
     return value.to_dict() if isinstance(value, Usage) else value

@@ -23,13 +23,15 @@ _by_option = click.option("--by", metavar="NAME", help="Who decides; your login 
 
 @click.group()
 def approvals() -> None:
-    """See and decide the calls that wait for a person or a result."""
+    """See and decide the calls that wait for a person, a sign-in or a result."""
 
 
 @approvals.command("list")
 @shared.all_tenants_option
 @click.option("--user", help="Only this user's calls.")
-@click.option("--kind", type=click.Choice(["approval", "result"]), help="Only what waits for that.")
+@click.option(
+    "--kind", type=click.Choice(["approval", "sign_in", "result"]), help="Only what waits for that."
+)
 @shared.ledger_option
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
 @ciel_cli.pass_setup(tools=False)
@@ -194,6 +196,8 @@ def _decider(by: str | None) -> str:
 def _show_decision(setup: Setup, approval: Approval) -> None:
     call = shared.call_text(approval.tool, approval.arguments, approval.edited_arguments)
     ciel_cli.print_text(f"{approval.status.capitalize()} by {approval.decided_by}: {call}")
+    for concern in approval.concerns:
+        ciel_cli.print_text(f"Concern: {shared.printable(concern)}", err=True)
     if approval.repeats and approval.status == "approved":
         warning = f"The same call has run before, or may yet run, under {approval.repeats}."
         ciel_cli.print_text(warning, err=True)

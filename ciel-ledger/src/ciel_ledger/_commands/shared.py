@@ -128,7 +128,11 @@ def describe(approval: Approval) -> str:
     call = call_text(approval.tool, approval.arguments)
     if approval.kind == "result":
         return f"(waits for its result) {call} gave {exactly(approval.data)}"
-    return f"(same call as {approval.repeats}) {call}" if approval.repeats else call
+    if approval.kind == "sign_in":
+        return f"(waits for a sign-in to {exactly(approval.data['connection'])}) {call}"
+    warnings = [f"same call as {approval.repeats}"] if approval.repeats else []
+    warnings += [f"concern: {printable(concern)}" for concern in approval.concerns]
+    return "".join(f"({warning}) " for warning in warnings) + call
 
 
 def dollars(cost: Decimal | None) -> str | None:

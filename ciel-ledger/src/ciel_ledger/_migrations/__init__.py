@@ -14,7 +14,7 @@ from ciel_ledger._deadlines import current
 from ciel_ledger._migrations.statistics import write_statistics
 from ciel_ledger._values import LedgerError
 
-HEAD = "0004"
+HEAD = "0005"
 VERSION_TABLE = "ciel_ledger_version"  # Not Alembic's default, which the host may be using.
 
 _locks: dict[int, threading.Lock] = {}  # By process, since a forked child needs a free one.

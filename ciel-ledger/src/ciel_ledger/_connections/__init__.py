@@ -1,0 +1,1 @@
+"""Users' accounts at other services. Authlib, httpx2 and cryptography load only on first use."""
