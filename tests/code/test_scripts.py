@@ -179,6 +179,6 @@ def test_no_text_in_a_string_is_rewritten(shop):
         escaped = text.replace("\\", "\\\\").replace('"', '\\"')
         code = f'a = {text!r}  # {text!r}\n[a, """{escaped}"""]'
         assert toolbox.call("run_code", {"code": code}).data == [text, text]
-        assert toolbox.call("run_code", {"code": f"1\n{text}"}).exception is None
+        assert toolbox.call("run_code", {"code": f"x = 1\n{text}"}).exception is None
 
     check()

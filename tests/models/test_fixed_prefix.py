@@ -200,8 +200,8 @@ async def test_openai_is_given_found_tools_where_they_were_found(server, fresh):
     assert SIGNATURE in json.dumps(bodies[-1])
 
 
-def searching(model, count=2, **options):
-    search = ToolSearch("search_tools", tuple(ToolSpec(f"t{n}") for n in range(count)))
+def searching(model, count=2, description="", **options):
+    search = ToolSearch("search_tools", tuple(ToolSpec(f"t{n}", description) for n in range(count)))
     offered = (ToolSpec("search_tools"), ToolSpec("t0"))
     return ChatRequest(chat().messages, offered, model, options=options, search=search)
 
@@ -213,6 +213,8 @@ def searching(model, count=2, **options):
         (searching("claude-opus-5-5", 3, tool_choice="t2"), ["t1"]),
         (searching("claude-opus-5-5", defer_tools=False), []),
         (searching("claude-opus-5-5", 2_001), []),
+        (searching("claude-opus-5-5", 2, "x" * 999_000), ["t1"]),
+        (searching("claude-opus-5-5", 2, "x" * 1_000_000), []),
         (searching("claude-opus-4-1-20250805"), []),
         (searching("deepseek-chat"), []),
         (searching("deepseek-chat", defer_tools=True), ["t1"]),

@@ -5,13 +5,20 @@ The request's list of tools then never changes, so prompt caches hit and bound t
 
 from __future__ import annotations
 
+import itertools
+import json
+import weakref
 from collections.abc import Mapping
 
 import attrs
 
 from ciel.runtime import ChatMessage, ChatRequest, ToolSearch, ToolSpec
 
-MAX_TOOLS = 2_000  # Anthropic is sent every deferred tool with every request.
+# Anthropic is sent every deferred tool with every request.
+MAX_TOOLS = 2_000
+MAX_CHARACTERS = 2_000_000
+
+_sizes: dict[int, int] = {}  # By the id of a spec, since a spec cannot be hashed.
 
 
 @attrs.frozen
@@ -25,6 +32,22 @@ class Deferral:
     def found_in(self, message: ChatMessage) -> list[str]:
         """Return the names that a message lists, if it is the result of a search."""
         return [] if message.is_error else list(dict.fromkeys(self._search.found_in(message)))
+
+
+def fits(search: ToolSearch) -> bool:
+    """Tell whether the caller's tools are few and small enough to send with every request."""
+    if len(search.tools) > MAX_TOOLS:
+        return False
+    totals = itertools.accumulate(map(_size_of, search.tools))
+    return all(total <= MAX_CHARACTERS for total in totals)
+
+
+def _size_of(spec: ToolSpec) -> int:
+    if (size := _sizes.get(id(spec))) is None:
+        schema = json.dumps(spec.parameters, separators=(",", ":"), default=str)
+        size = _sizes[id(spec)] = len(spec.name) + len(spec.description or "") + len(schema)
+        weakref.finalize(spec, _sizes.pop, id(spec), None)
+    return size
 
 
 def first_loaded(request: ChatRequest, search: ToolSearch) -> tuple[str, ...]:

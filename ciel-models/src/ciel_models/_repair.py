@@ -100,7 +100,7 @@ def _defers(request: ChatRequest, rules: Rules, adjustments: Adjustments) -> boo
     if not request.search or rules.defers_tools is None or "deferral" in adjustments.without:
         return False
     if asked is None:
-        return rules.defers_tools and len(request.search.tools) <= _deferral.MAX_TOOLS
+        return rules.defers_tools and _deferral.fits(request.search)
     return asked
 
 

@@ -84,6 +84,16 @@ def _published(repository: str, name: str) -> Path:
     return _cached(_cache() / repository / name, build)
 
 
+def hub_file(repository: str, name: str, revision: str | None, alternative: str) -> Path:
+    """Any file of a repository. `alternative` tells how to do without the download."""
+
+    def build(scratch: Path) -> Path:
+        _say(f"Downloading {name} from {repository}. This happens once.")
+        return _download(repository, name, scratch, revision, alternative)
+
+    return _cached(_cache() / repository / (revision or "main") / name, build)
+
+
 def _cache() -> Path:
     chosen = os.environ.get("CIEL_CACHE_DIR") or platformdirs.user_cache_dir("ciel")
     return Path(os.path.expanduser(chosen)).absolute() / "models"
@@ -120,7 +130,13 @@ def _cached(target: Path, build: Callable[[Path], Path]) -> Path:
     return target
 
 
-def _download(repository: str, name: str, folder: Path, revision: str | None = None) -> Path:
+def _download(
+    repository: str,
+    name: str,
+    folder: Path,
+    revision: str | None = None,
+    alternative: str = "give a file on this machine as 'local:PATH.gguf'",
+) -> Path:
     import huggingface_hub as hub
     from huggingface_hub.errors import HfHubHTTPError
 
@@ -135,8 +151,7 @@ def _download(repository: str, name: str, folder: Path, revision: str | None = N
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ProviderError(
             f"Could not download {name} of {repository} from the Hugging Face hub: {cause}\n"
-            "Check the name and the connection (a gated model needs HF_TOKEN), "
-            "or give a file on this machine as 'local:PATH.gguf'."
+            f"Check the name and the connection (a gated model needs HF_TOKEN), or {alternative}."
         ) from error
 
 
