@@ -27,7 +27,7 @@ Method = Annotated[
 _TOOL_TIMEOUT = MAX_TIMEOUT + 5  # the deadline in the settings comes first
 
 
-@toolset.tool(read_only=True, timeout=_TOOL_TIMEOUT)
+@toolset.tool(read_only=True, targets=["url"], timeout=_TOOL_TIMEOUT)
 async def http_get(
     url: Url,
     *,
@@ -46,7 +46,7 @@ async def http_get(
     return await _call(client, settings, "GET", url, {}, None, offset, page)
 
 
-@toolset.tool(approval=True, timeout=_TOOL_TIMEOUT)
+@toolset.tool(approval=True, targets=["url"], timeout=_TOOL_TIMEOUT)
 async def http_request(
     method: Method,
     url: Url,
