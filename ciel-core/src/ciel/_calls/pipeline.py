@@ -571,7 +571,8 @@ class Pipeline:
     async def _count(self, record: CallRecord) -> ToolResult | None:
         """Count the call against `calls_per_minute`. One with a stored result never gets here."""
         limits = record.scope.limits()
-        if not (limits and sets_any(limits, "calls_per_minute")):
+        is_recorded_value = record.parent and record.agent_tool and record.tool is record.agent_tool
+        if is_recorded_value or not (limits and sets_any(limits, "calls_per_minute")):
             return None
         try:
             await required(self.meter).count_call(record.context(), limits)

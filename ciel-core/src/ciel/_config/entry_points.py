@@ -27,7 +27,7 @@ _SIBLINGS = {
     (EXPORTS, "OpenAIProvider"): "'./ciel-models[openai]'",
     (EXPORTS, "AnthropicProvider"): "'./ciel-models[anthropic]'",
     (EXPORTS, "GeminiProvider"): "'./ciel-models[gemini]'",
-    (PLUGINS, "connections"): "'./ciel-ledger[connections]'",
+    (PLUGINS, "connections"): "./ciel-http './ciel-ledger[connections]'",
     (PLUGINS, "isolation"): "./ciel-sandbox",
     (PLUGINS, "openapi"): "./ciel-http ./ciel-openapi",
     (PLUGINS, "semantic"): "'./ciel-models[semantic]'",
