@@ -22,7 +22,7 @@ class ProtectedServer(http.server.ThreadingHTTPServer):
         users: The user of each valid token. If it is None, no token is needed.
         tools: Each user's tools. The key None is for everyone else.
         refusals: The status and challenge that a token gets for a call of a tool.
-        documents: For each other path, a JSON value, or a tuple of status, headers and body.
+        documents: The JSON, or the status, headers and body, for a path or a JSON-RPC method.
     """
 
     def __init__(self, users=None, host="127.0.0.1"):
@@ -62,7 +62,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         server.seen.append(Seen(path, body.get("method", self.command), headers, body))
         token = headers.get("authorization", "").removeprefix("Bearer ")
-        if path in server.documents or path not in ("/mcp", "/sse", "/messages"):
+        if body.get("method") in server.documents:
+            self.reply(*server.documents[body["method"]])
+        elif path in server.documents or path not in ("/mcp", "/sse", "/messages"):
             found = server.documents.get(path, (404, {}, b""))
             self.reply(*found if isinstance(found, tuple) else (200, {}, found))
         elif server.users is not None and token not in server.users:

@@ -164,6 +164,14 @@ def test_a_message_is_bounded(server, acme):
     assert "over 8 MiB" in fault(acme)
 
 
+def test_a_server_that_floods_its_stream_must_wait(server, toolbox_with, monkeypatch):
+    monkeypatch.setattr("ciel_bridges._consume.guarded._BURST_BYTES", 10_000)
+    monkeypatch.setattr("ciel_bridges._consume.guarded.BYTES_PER_SECOND", 1)
+    server.documents["/mcp"] = (200, {"content-type": "text/event-stream"}, b":\n" * 1000)
+    toolbox = toolbox_with({"acme": {"crm": {"url": server.url, "start_timeout": 0.3}}})
+    assert "did not answer in time" in fault(toolbox)
+
+
 def test_a_compressed_answer_is_refused(server, acme):
     server.documents["/mcp"] = (200, {"content-encoding": "gzip"}, gzip.compress(b"{}"))
     assert "compressed" in fault(acme)

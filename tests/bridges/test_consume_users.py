@@ -118,6 +118,12 @@ def test_a_token_that_is_refused_for_a_later_list_is_replaced(crm):
     assert names(toolbox, user="ann", roles=["new"]) == ["whoami"]
 
 
+def test_a_refusal_counts_when_the_older_handshake_then_fails_too(crm):
+    crm.server.documents["server/discover"] = (403, {"www-authenticate": MORE_SCOPE})
+    crm.server.documents["initialize"] = (400, {})
+    assert names(crm.open(), user="ann") == ["connect_crm"]
+
+
 def test_a_plain_403_fails_and_keeps_the_token(crm):
     crm.server.refusals[ANN] = (403, "Bearer")
     result = crm.open().call("whoami", {}, user="ann")

@@ -94,9 +94,11 @@ class HttpTransport:
         request.headers["authorization"] = f"Bearer {token}"
 
     async def _check_response(self, response: httpx2.Response) -> None:
-        exchange, is_post = None, response.request.method == "POST"
+        exchange, rejection, is_post = None, None, response.request.method == "POST"
         if self._config.connection and (is_post or self._config.type == "sse"):
-            self.rejection = _rejection_in(response)
+            rejection = _rejection_in(response)
+            # After a refusal, the SDK tries the older handshake, which may fail for another reason.
+            self.rejection = rejection or self.rejection
         if is_post:
             status = response.status_code
             is_users_token = self._config.connection and status in (401, 403)
@@ -106,8 +108,8 @@ class HttpTransport:
             self._last_error = problem if response.is_error else ""
             exchange = _note_status(response)
             if exchange:
-                exchange.rejection = self.rejection
-            if self.rejection and self._config.type == "sse":
+                exchange.rejection = rejection
+            if rejection and self._config.type == "sse":
                 raise OAuthError  # After any other error, the SDK leaves the request waiting.
             if status in _PROXY_GOT_NO_REPLY:
                 raise httpx2.ReadError("A proxy got no reply from it.")

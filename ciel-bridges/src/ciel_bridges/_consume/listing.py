@@ -31,7 +31,7 @@ class RemoteList:
         is_cut_short: A page could not be read, though a further attempt might read it.
         may_change: The server says that it adds or removes tools.
         changes_seen: The number of changes that had been announced when the reading began.
-        size: The characters of the tools and cursors that have been read, if there is a limit on them.
+        size: The characters of the tools and cursors so far, if there is a limit on them.
     """
 
     tools: dict[str, dict[str, Any]] = attrs.Factory(dict)

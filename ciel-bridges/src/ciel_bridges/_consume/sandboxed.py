@@ -53,7 +53,7 @@ def _prepare(server: Server, program: str, search_path: str | None) -> tuple[San
     if "node_modules" in Path(program).resolve().parts:
         program = os.path.realpath(program)  # Its link lies outside what it may read.
     programs = [Path(program), *_interpreter_of(program, search_path)]
-    needed = [path for each in programs for path in _installation_of(each)]
+    needed = [path for each in programs for path in _installation_of(each, server.folder)]
     system = Sandbox.system_paths()
     read = [path for path in needed if not any(map(path.is_relative_to, system))]
     folders = dict.fromkeys([*(str(each.parent) for each in programs), *_SYSTEM_PATH])
@@ -81,10 +81,10 @@ def _interpreter_of(program: str, search_path: str | None) -> list[Path]:
     return [Path(found)] if _is_python(Path(found)) or _is_node(Path(found)) else []
 
 
-def _installation_of(program: Path) -> Iterator[Path]:
+def _installation_of(program: Path, config_folder: Path) -> Iterator[Path]:
     real = program.resolve()
     if _is_python(program):
-        yield from python_paths(program)
+        yield from python_paths(program, private=[config_folder])
     elif packages := [folder for folder in real.parents if folder.name == "node_modules"]:
         yield packages[-1]  # A package finds its dependencies in every such folder above it.
     else:
@@ -128,8 +128,10 @@ class _Pipes(asyncio.SubprocessTransport):
 
     def close(self) -> None:
         self._process.kill()
-        for pipe in (*self._pipes.values(), *self._files.values()):
+        for pipe in self._pipes.values():
             pipe.close()
+        for file in self._files.values():  # These were never connected.
+            file.close()
 
     def on_opened(self, fd: int, pipe: asyncio.BaseTransport) -> None:
         self._pipes[fd] = pipe

@@ -16,7 +16,7 @@ class Transport(Protocol):
     """The session sets it when the server no longer answers, so that closing does not wait."""
 
     rejection: ciel.TokenRejected | None
-    """It is set if the server has refused the user's token in its latest answer."""
+    """The server's latest refusal of the user's token, if there has been one."""
 
     @property
     def is_broken(self) -> bool:

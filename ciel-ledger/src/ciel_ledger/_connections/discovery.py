@@ -56,9 +56,9 @@ class AuthorizationServer:
     registration_url: str | None
     revocation_url: str | None
     resource: str
-    scopes: tuple[str, ...] = attrs.field(converter=tuple)
-    known_scopes: tuple[str, ...] = attrs.field(converter=tuple)
-    auth_methods: tuple[str, ...] = attrs.field(converter=tuple)
+    scopes: tuple[str, ...]
+    known_scopes: tuple[str, ...]
+    auth_methods: tuple[str, ...]
     accepts_client_metadata_url: bool
     sends_issuer: bool
     public_only: bool
