@@ -113,6 +113,12 @@ def test_a_hosts_mistake_in_begin_raises(host, bad):
         host.begin(**bad)
 
 
+def test_plain_http_needs_the_operators_word(open_host, provider):
+    table = provider.table(authorize_url="http://gitea:3000/authorize", allow_http=True)
+    link = open_host({"git": table}).begin(redirect_uri="http://app:8000/back")
+    assert link.startswith("http://gitea:3000/authorize?")
+
+
 # Providers as they really answer
 
 

@@ -88,13 +88,15 @@ class Connections:
     ) -> str:
         """The async version of `begin`."""
         _check_caller(tenant_id, user)
-        if not is_safe_url(redirect_uri):
+        name = connection.name if isinstance(connection, ciel.Connection) else connection
+        resource = connection.resource if isinstance(connection, ciel.Connection) else None
+        if not is_safe_url(redirect_uri, name in self._tables and self._tables[name].allow_http):
             raise ValueError("redirect_uri must be an https URL, or plain http on localhost.")
         if note is not None and (not isinstance(note, str) or len(note) > _LONGEST_NOTE):
             raise ValueError(f"note must be text of at most {_LONGEST_NOTE:,} characters.")
         with _as_sign_in_errors(note):
             account, challenges = await self._database.arun(
-                tenant_id, self._asked_for, connection, tenant_id, user, sign_in_id
+                tenant_id, self._asked_for, name, resource, tenant_id, user, sign_in_id
             )
             self._check_setup()
 
@@ -223,20 +225,19 @@ class Connections:
 
     def _asked_for(
         self,
-        connection: str | ciel.Connection,
+        name: str,
+        resource: str | None,
         tenant_id: str | None,
         user: str,
         sign_in_id: str | None,
     ) -> tuple[Account, Sequence[str]]:
         """Return the account that is meant, and the challenges of the calls that wait for it."""
-        name = connection.name if isinstance(connection, ciel.Connection) else connection
         with self._database.read() as tx:
             waiting = _sign_ins.waiting(tx, tenant_id, user, name)
             earlier = [row for row in _grants_of(tx, tenant_id, user) if row.connection == name]
         named = [row for row in waiting if sign_in_id in (None, row.id)]
         if sign_in_id is not None and not named:
             raise SignInError("You have no such sign-in, or it no longer waits.", kind="unknown")
-        resource = connection.resource if isinstance(connection, ciel.Connection) else None
         if named and resource is None:
             resource = named[-1].token_request["resource"]
         elif earlier and resource is None and not self._account(tenant_id, user, name, None):

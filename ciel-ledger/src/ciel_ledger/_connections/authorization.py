@@ -74,9 +74,8 @@ async def finish(
             code_verifier=begun["verifier"],
         )
     except oauth.Refused as error:
-        if error.code == "invalid_client" and provider.registration:  # The next try registers.
-            forget = (store.set_registration, account.tenant_id, provider.registration, None)
-            await store.database.arun(account.tenant_id, *forget)
+        if error.code == "invalid_client":
+            await providers.forget_client(store, account, provider)
         raise
     scopes = tuple(begun["scopes"])
     completed = await keep_trying(

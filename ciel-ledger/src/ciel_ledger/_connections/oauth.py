@@ -149,7 +149,7 @@ def _client_auth(account: Account, provider: Provider) -> ClientAuth:
         audience = provider.issuer or provider.token_url
         sign = PrivateKeyJWT(audience, alg=table.signing_algorithm, expires_in=300)
         return ClientAuth(provider.client_id, table.private_key.get_secret_value(), sign)
-    if table.client_secret is None:
+    if not table.client_secret:
         return ClientAuth(provider.client_id, provider.client_secret, provider.auth_method)
     secret = table.client_secret.get_secret_value()
     return ClientAuth(provider.client_id, secret, table.auth_method or provider.auth_method)

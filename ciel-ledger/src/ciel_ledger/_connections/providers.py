@@ -82,6 +82,13 @@ def current(account: Account, stored: Provider) -> Provider:
     return configured(account) if account.table.token_url else stored
 
 
+async def forget_client(store: TokenStore, account: Account, provider: Provider) -> None:
+    """The provider no longer knows a client that Ciel registered, so the next sign-in registers."""
+    if id := provider.registration:
+        tenant_id = account.tenant_id
+        await store.database.arun(tenant_id, store.set_registration, tenant_id, id, None)
+
+
 def _auth_method(table: ConnectionTable, offered: tuple[str, ...]) -> str:
     if not table.client_secret:
         return "none"

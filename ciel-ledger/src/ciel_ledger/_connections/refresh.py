@@ -134,8 +134,7 @@ async def _refresh(store: TokenStore, account: Account, grant: Grant) -> bool:
         )
     except oauth.Refused as refusal:
         if refusal.code == "invalid_client" and provider.registration:
-            forget = (store.set_registration, tenant_id, provider.registration, None)
-            await store.database.arun(tenant_id, *forget)
+            await providers.forget_client(store, account, provider)
         elif refusal.code == "unauthorized_client":
             # Gitea says this of a used token. It may also be a mistake in the config, so the
             # grant is kept.

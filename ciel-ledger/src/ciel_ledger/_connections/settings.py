@@ -22,7 +22,7 @@ _SET_BY_CIEL = frozenset(
 )
 
 
-def is_safe_url(url: object) -> bool:
+def is_safe_url(url: object, allow_http: bool) -> bool:
     """Tell whether a secret may be sent to a URL: it uses https, or stays on this machine."""
     if not isinstance(url, str) or not re.fullmatch(r"[!\"$-\[\]-~]{1,2048}", url):
         return False
@@ -30,7 +30,8 @@ def is_safe_url(url: object) -> bool:
         parts = urlsplit(url)
         if not parts.hostname or "@" in parts.netloc or parts.port == 0:
             return False
-        return parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname))
+        may_be_plain = allow_http or is_loopback(parts.hostname)
+        return parts.scheme == "https" or (parts.scheme == "http" and may_be_plain)
     except ValueError:
         return False
 
@@ -42,11 +43,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _check_url(url: str) -> str:
-    if not is_safe_url(url):
+def _check_url(url: str, info: pydantic.ValidationInfo) -> str:
+    if not is_safe_url(url, info.data.get("allow_http", False)):
         raise ValueError(
-            "expected an https URL in ASCII, without a user or a fragment. Plain http is only "
-            "for localhost."
+            "expected an https URL in ASCII, without a user or a fragment. Plain http is for "
+            "localhost, or needs allow_http = true."
         )
     return url
 
@@ -74,6 +75,7 @@ class ConnectionTable(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True, defer_build=True, coerce_numbers_to_str=True)
 
+    allow_http: bool = False  # It comes first, because the URLs are checked against it.
     grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
     authorize_url: _Url | None = None
     token_url: _Url | None = None
