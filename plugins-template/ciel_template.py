@@ -16,7 +16,7 @@ from slugify import slugify
 LONGEST_NAME = 40
 TAKEN = {
     *("bridges", "builtins", "ciel", "cli", "core", "file", "framework", "http", "ledger"),
-    *("mcp", "models", "shell", "template", "temporal"),
+    *("code", "mcp", "models", "openapi", "sandbox", "server", "shell", "template", "temporal"),
 }
 
 
@@ -24,6 +24,7 @@ class Ciel(Extension):
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         environment.filters["toolset_slug"] = toolset_slug
+        environment.filters["beside_core"] = beside_core
         environment.globals["ciel_core"] = ciel_core
 
 
@@ -50,6 +51,11 @@ def ciel_core() -> str:
     if beside.is_dir():
         return beside.as_uri()
     return _origin("ciel-core") or _origin("ciel-framework") or "../ciel-core"
+
+
+def beside_core(core: str, sibling: str) -> str:
+    """The path or URL of another of Ciel's distributions, from that of the core."""
+    return re.sub(r"(.*ciel[-_])core", rf"\g<1>{sibling}", core)
 
 
 def _origin(distribution: str) -> str | None:

@@ -100,3 +100,20 @@ def test_enabling_all_four_toolsets_is_no_clash(order):
         names = sorted(spec.name for spec in toolbox.specs())
     others = ["file_edit", "file_list", "file_search", "file_write", "http_request"]
     assert names == sorted(FIVE + others)
+
+
+def test_the_guard_lets_reads_and_known_paths_pass_and_asks_for_every_command(tmp_path):
+    roots = {"root": str(tmp_path)}
+    config = {
+        "guard": {"known": ["notes.txt", "true"]},
+        "settings": {"file": roots, "shell": roots},
+    }
+    with ciel.Toolbox(toolsets=["builtins", "file"], config=config) as toolbox:
+        assert toolbox.call("file_write", {"path": "notes.txt", "content": "a"}).error is None
+        assert toolbox.call("file_read", {"path": "notes.txt"}).error is None
+        assert toolbox.call("echo", {"text": "a"}).error is None
+        edit = {"old_text": "a", "new_text": "b"}
+        assert toolbox.call("file_edit", {"path": "notes.txt", **edit}).error is None
+        assert toolbox.call("file_edit", {"path": "b.txt", **edit}).error_kind == "denied"
+        assert toolbox.call("file_write", {"path": "b.txt", "content": "a"}).error_kind == "denied"
+        assert toolbox.call("shell", {"command": "true"}).error_kind == "denied"

@@ -1,13 +1,13 @@
 import pytest
 
-import ciel_shell
+import ciel_sandbox
 
 
 @pytest.fixture(autouse=True)
 def sandboxes(monkeypatch):
     """The verdict must not depend on the machine that runs the tests."""
     faults = {"bubblewrap": "Install bubblewrap.", "landlock": None}
-    monkeypatch.setattr(ciel_shell, "probe_sandboxes", lambda: faults)
+    monkeypatch.setattr(ciel_sandbox, "probe_sandboxes", lambda: faults)
     return faults
 
 

@@ -99,7 +99,9 @@ def test_from_nothing_to_a_tested_toolset_in_a_clean_environment(clean_environme
 @pytest.mark.slow
 def test_it_passes_its_own_tox_untouched(cli, clean_environment):
     cli("new", LONGEST)
-    report = run(clean_environment("tox", "tox-uv") / "tox", cwd=f"ciel-{LONGEST}").stdout
+    tox = clean_environment("tox", "tox-uv") / "tox"
+    report = run(tox, "-e", "lint,test,isolated", cwd=f"ciel-{LONGEST}").stdout
+    assert "7 passed" in report
     assert "lint: OK" in report
     assert "test: OK" in report
 

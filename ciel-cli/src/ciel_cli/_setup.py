@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class Setup:
     toolsets: tuple[str, ...] = ()
     tool_files: tuple[Path, ...] = ()
     model: str | None = None
+    isolate: str | None = None
 
     @functools.cached_property
     def config(self) -> Config:
@@ -37,7 +39,14 @@ class Setup:
         # A broken link counts as there: its policies must not vanish in silence.
         default = DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None
         # A plugin in a --tools file may own a key, so unknown keys are left to the toolbox.
-        return Config(self.config_path or default, check_plugin_keys=False)
+        path = self.config_path or default
+        config = Config(path, check_plugin_keys=False)
+        if self.isolate is None or self.isolate in config.isolated:
+            return config
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        with contextlib.chdir(config.folder):  # A mapping's paths start at the current folder.
+            isolated = [*config.isolated, self.isolate]
+            return Config(written | {"isolate": isolated}, check_plugin_keys=False)
 
     def toolbox(
         self,

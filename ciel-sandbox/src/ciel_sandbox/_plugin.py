@@ -65,8 +65,6 @@ def _check_table(config: Config, name: str) -> None:
     if table.shared and (table.workspace or table != other):
         problem = "a worker that serves all tenants cannot have each one's folder. Remove this key."
         raise config.error(problem, "isolation", name, "shared")
-    if "mcp" in config.plugins and config.section("mcp", name):
-        return
     if table.python is None:
         known = {entry.name for entry in installed()}
     elif python_of(table).is_file():
@@ -74,10 +72,20 @@ def _check_table(config: Config, name: str) -> None:
     else:
         problem = f"there is no Python at {python_of(table)}. Give the path of one."
         raise config.error(problem, "isolation", name, "python")
-    if name not in known:
+    if name not in known and not _is_mcp_server(config, name):
         where = f" in the environment of {table.python}" if table.python else ""
         hint = did_you_mean(name, known, or_list=True)
         raise config.error(f"No toolset named {name!r} is installed{where}.{hint}", "isolate")
+
+
+def _is_mcp_server(config: Config, name: str) -> bool:
+    if "mcp" not in config.plugins:
+        return False
+    try:
+        return name in config.section("mcp")
+    except ciel.ConfigError:  # Some server lacks a variable.
+        # The core checks a name that has no table here, once the servers are known.
+        return name not in config.section("isolation") or bool(config.section("mcp", name))
 
 
 def _toolsets_in(python: Path) -> set[str]:

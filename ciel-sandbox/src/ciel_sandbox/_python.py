@@ -5,13 +5,13 @@ the environment only what looks like code is granted, never a folder because it 
 """
 
 import ast
+import functools
 import os
 import re
 import site
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatch
 from pathlib import Path
 
 from ciel_sandbox._errors import SandboxError
@@ -20,7 +20,7 @@ from ciel_sandbox._sandbox import Sandbox
 _CODE = (".py", ".so")
 _METADATA = (".dist-info", ".egg-info")
 _PROJECT_FILES = {"pyproject.toml", "setup.py", "setup.cfg", "ciel.toml", ".env", ".git"}
-_PRIVATE = (".*", "*.env", "ciel*.toml", "*.db", "*.db-*", "*.sqlite*", "*.key", "*.pem")
+_is_private = re.compile(r"^\.|^ciel.*\.toml$|\.(env|key|pem|db(-\w+)?|sqlite[\w-]*)$").search
 _MOST_LINKS = 40
 _NAMESPACE_DEPTH = 3
 
@@ -109,40 +109,46 @@ class _Sources:
     def __init__(self, sites: list[Path], private: set[Path]) -> None:
         self._sites = sites
         self._private = private
+        self._other_sites: set[Path] = set()
 
     def find(self) -> Iterator[Path]:
         for folder in self._sites:
-            for file in folder.glob("*.pth"):
-                for line in _text_of(file).splitlines():
-                    if line.strip() and not line.startswith(("#", "import ", "import\t")):
+            yield from self._in_site(folder)
+
+    def _in_site(self, folder: Path) -> Iterator[Path]:
+        for file in folder.glob("*.pth"):
+            for line in _text_of(file).splitlines():
+                if line.strip() and not line.startswith(("#", "import ", "import\t")):
+                    with suppress(OSError, RuntimeError):  # The line may be anything.
                         yield from self._under_root(Path(os.path.abspath(folder / line.rstrip())))
-            # Setuptools and Hatch can also map each module to its place, in a module of their own.
-            for file in folder.glob("_*editable*.py"):
-                for place in _paths_in(_text_of(file)):
+        # Setuptools and Hatch can also map each module to its place, in a module of their own.
+        for file in folder.glob("_*editable*.py"):
+            for place in _paths_in(_text_of(file)):
+                with suppress(OSError):
                     yield from self._module(place.parent if place.stem == "__init__" else place)
                     yield from self._module(Path(f"{place}.py"))
 
     def _under_root(self, root: Path) -> Iterator[Path]:
-        if root.resolve().name in ("site-packages", "dist-packages"):
-            yield root
-            yield from _Sources([root], self._private).find() if self._is_new(root) else ()
+        real = root.resolve()
+        if real.name in ("site-packages", "dist-packages"):
+            if real not in self._other_sites:  # Its editable installs count too.
+                self._other_sites.add(real)
+                yield from (root, *self._in_site(root))
             return
         entries = _entries(root)
-        is_project = root.resolve() in self._private or _PROJECT_FILES & {e.name for e in entries}
+        is_project = real in self._private or _PROJECT_FILES & {entry.name for entry in entries}
         # A project's own scripts, such as settings.py, are no part of what it installs.
-        installed = self._installed_names() if is_project else None
+        installed = self._installed_names if is_project else None
+        parts: list[Path] = []
         for entry in entries:
             if entry.suffix in _METADATA:
-                yield from self._package(entry)
-            elif installed is None or entry.stem in installed or (entry / "__init__.py").exists():
-                yield from self._module(entry)
+                parts += self._package(entry)
+            elif installed is None or entry.stem in installed or _is_package(entry):
+                parts += self._module(entry)
+        # Landlock lets Python list only a folder that is granted whole, as src/ usually can be.
+        yield from [root] if parts and parts == entries and not is_project else parts
 
-    def _is_new(self, root: Path) -> bool:
-        """Another environment's editable installs count too, but a circle must end."""
-        is_new = root.resolve() not in self._private
-        self._private.add(root.resolve())
-        return is_new
-
+    @functools.cached_property
     def _installed_names(self) -> set[str]:
         names = set()
         for folder in (path for each in self._sites for path in each.glob("*.dist-info")):
@@ -156,7 +162,7 @@ class _Sources:
             return
         if place.suffix in _CODE and place.is_file():
             yield place
-        elif (place / "__init__.py").exists():
+        elif _is_package(place):
             yield from self._package(place)
         elif depth < _NAMESPACE_DEPTH and place.name != "__pycache__":
             for entry in _entries(place):
@@ -166,18 +172,26 @@ class _Sources:
         """Return the folder itself if nothing in it is private, and otherwise its other parts."""
         if folder.is_symlink():
             return []
-        entries = _entries(folder)
         if folder.resolve() in self._private:
+            entries = _entries(folder)
             return [path for entry in entries for path in self._module(entry, _NAMESPACE_DEPTH)]
-        parts, is_whole = [], True
-        for entry in entries:
-            if entry.is_symlink():  # Inside a granted folder, a link leads nowhere new.
-                continue
-            is_private = any(fnmatch(entry.name, pattern) for pattern in _PRIVATE)
-            inner = [] if is_private else self._package(entry) if entry.is_dir() else [entry]
-            parts += inner
-            is_whole &= inner == [entry]
-        return [folder] if is_whole else parts
+        parts: list[str | Path] = []
+        is_whole = True
+        with suppress(OSError), os.scandir(folder) as listing:
+            for entry in listing:
+                if _is_private(entry.name):
+                    is_whole = False
+                elif entry.is_dir(follow_symlinks=False):
+                    parts += (inner := self._package(Path(entry.path)))
+                    is_whole &= inner == [Path(entry.path)]
+                elif not entry.is_symlink():  # Inside a granted folder, a link leads nowhere new.
+                    parts.append(entry.path)
+            return [folder] if is_whole else list(map(Path, parts))
+        return []
+
+
+def _is_package(folder: Path) -> bool:
+    return os.path.isfile(folder / "__init__.py")
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """`call_tool` takes the path of a model's call: validation, settings, masking and encoding."""
 
 import ciel
+import pytest
 from ciel.testing import ScriptedProvider, call_tool, tool_call
 
 from {{ cookiecutter.__package }} import count_words, sign_text, toolset
@@ -36,3 +37,13 @@ def test_an_agent_finds_the_installed_toolset_by_name() -> None:
     with ciel.Agent(provider=model, toolsets=[toolset.name]) as agent:
         response = agent.run("How long is 'one two'?")
     assert [result.data["total"] for result in response.tool_results] == [2]
+
+
+def test_it_works_isolated() -> None:
+    pytest.importorskip("ciel_sandbox", reason="run `tox -e isolated`")
+    name = toolset.name
+    config = {"isolate": [name], "settings": {name: {"ignored_words": ["the"]}}}
+    with ciel.Toolbox(toolsets=[name], config=config) as toolbox:
+        assert toolbox.faults() == {}
+        result = toolbox.call("count_words", {"text": "The end"})
+    assert result.data == {"total": 2, "most_frequent": {"end": 1}}

@@ -10,9 +10,9 @@ from ciel_cli._check.finding import Finding, Level
 def check_sandboxes(wanted: set[str]) -> Iterator[Finding]:
     """Test each sandbox. A failure is an error only if a tenant's setting in `wanted` needs it."""
     try:
-        from ciel_shell import probe_sandboxes
+        from ciel_sandbox import probe_sandboxes
     except ImportError:
-        yield Finding("ok", "machine", "ciel-shell is not installed, so no sandbox is needed.")
+        yield Finding("ok", "machine", "ciel-sandbox is not installed, so no sandbox is needed.")
         return
     faults = probe_sandboxes()
     working = [name for name, fault in faults.items() if fault is None]
@@ -21,7 +21,7 @@ def check_sandboxes(wanted: set[str]) -> Iterator[Finding]:
     else:
         level: Level = "error" if "auto" in wanted else "warning"
         fix = "\n".join(f"{name}: {fault}" for name, fault in faults.items())
-        message = "No sandbox works, so `shell` runs nothing."
+        message = "No sandbox works, so `shell` and isolated toolsets run nothing."
         yield Finding(level, "machine", message, fix or "Use Linux, WSL 2 or macOS.")
     for name in sorted(wanted - {"auto", "none", *working}):
         fix = faults.get(name) or 'Set sandbox = "auto" in [settings.shell].'

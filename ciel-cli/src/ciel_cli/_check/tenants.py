@@ -31,6 +31,7 @@ class ConfigCheck:
     Attributes:
         tools: Every tenant's tools, whatever their roles.
         sandboxes: The values of the tenants' `sandbox` settings.
+        is_readable: A toolbox could be built from the config.
         faulty: The names of the toolsets that have a fault for any tenant.
     """
 
@@ -38,6 +39,7 @@ class ConfigCheck:
         self.tools: dict[Tool, None] = {}
         self.sandboxes: set[str] = set()
         self.faulty: set[str] = set()
+        self.is_readable = False
         self._setup = setup
         self._models = _ModelRecorder()
 
@@ -47,6 +49,7 @@ class ConfigCheck:
         except ciel.CielError as error:
             yield from findings_of("config", error)
             return
+        self.is_readable = True
         chosen = self._setup.tenant_id
         everyone: tuple[str | None, ...] = toolbox.config.tenants or (None,)
         for written in everyone if chosen is None else [chosen]:
@@ -76,8 +79,9 @@ class ConfigCheck:
                 settings[name] = toolbox.settings(name, tenant_id=tenant_id)
             except ciel.ConfigError as error:
                 yield from findings_of(subject, error)
-        if hasattr(settings.get("shell"), "sandbox"):
-            self.sandboxes.add(settings["shell"].sandbox)
+        shell = settings.get("shell")
+        if isinstance(shell, ciel.WorkspaceSettings) and hasattr(shell, "sandbox"):
+            self.sandboxes.add(shell.sandbox)
             yield from _check_shell(subject, tools, settings)
         if settings.keys() == owners:
             model = self._models.of(toolbox, tenant_id)

@@ -30,17 +30,21 @@ _MARGIN = " " * len("warning ")
 @click.argument("name", metavar="[TOOLSET]", required=False, shell_complete=complete_toolset)
 @pass_setup()
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--isolated", is_flag=True, help="Run TOOLSET in a sandbox, and never import it.")
 @json_option
-def check(setup: Setup, name: str | None, strict: bool, as_json: bool) -> None:
+def check(setup: Setup, name: str | None, strict: bool, isolated: bool, as_json: bool) -> None:
     """Lint toolsets, each tenant's config, and this machine.
 
     Without TOOLSET, all that are enabled are linted, with every tool whatever its roles. No tool
     runs and no model is asked.
     """
+    if isolated and not name:
+        raise click.UsageError("--isolated needs the name of a toolset.")
+    setup = attrs.evolve(setup, isolate=name if isolated else None)
     with contextlib.redirect_stdout(sys.stderr):
         config = ConfigCheck(setup)
         findings = list(config.findings())
-        findings += _lint_named(name, config) if name else _lint(config.tools)
+        findings += _lint_named(name, config, setup) if name else _lint(config.tools)
         findings += check_sandboxes(config.sandboxes)
 
     counts = Counter(finding.level for finding in findings)
@@ -61,15 +65,23 @@ def _lint(tools: Iterable[Tool]) -> Iterator[Finding]:
     packaged = {entry.name for entry in installed()}
     for toolset, by_name in groups.items():
         yield from check_toolset(toolset, list(by_name.values()))
-        if toolset and toolset.name in packaged:
+        if toolset and toolset.name in packaged and not toolset.isolated:
             yield from check_import(toolset.name)
 
 
-def _lint_named(name: str, config: ConfigCheck) -> Iterator[Finding]:
+def _lint_named(name: str, config: ConfigCheck, setup: Setup) -> Iterator[Finding]:
+    if not config.is_readable and _may_isolate(setup):
+        return  # The config's mistake is reported already.
+    is_isolated = config.is_readable and name in setup.config.isolated
     enabled = [tool for tool in config.tools if tool.toolset and tool.toolset.name == name]
     is_installed = name in {entry.name for entry in installed()}
-    if not is_installed and (enabled or name in config.faulty):
+    if (is_isolated or not is_installed) and (enabled or name in config.faulty):
         yield from _lint(enabled)
+        return
+    if is_isolated:  # No tenant has it, so it is enabled for this check.
+        extended = ConfigCheck(attrs.evolve(setup, toolsets=(*setup.toolsets, name)))
+        yield from (found for found in extended.findings() if found.level == "error")
+        yield from _lint(t for t in extended.tools if t.toolset and t.toolset.name == name)
         return
     try:
         toolset = load_toolset(name)
@@ -78,6 +90,13 @@ def _lint_named(name: str, config: ConfigCheck) -> Iterator[Finding]:
     else:
         yield from check_toolset(toolset, toolset.tools)
         yield from check_import(name)
+
+
+def _may_isolate(setup: Setup) -> bool:
+    try:
+        return "isolation" in setup.config.plugins
+    except ciel.CielError:
+        return True
 
 
 def _print(finding: Finding) -> None:

@@ -48,6 +48,8 @@ def show(setup: Setup, caller: CallerOptions, name: str, as_json: bool) -> None:
             problem = str(error)
         else:
             values = settings.model_dump(mode="json", by_alias=True, fallback=str)
+            if tool.toolset.isolated:  # Only its worker knows which of them are secret.
+                values |= dict.fromkeys(settings.model_extra or (), "[hidden]")
             about["settings"] = _masked(values, Secrets(settings))
     if as_json:
         print_json(about | {"settings_error": problem})
