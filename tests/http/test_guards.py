@@ -5,10 +5,12 @@ import os
 import ssl
 import sys
 
+import httpx2
 import pytest
 import trustme
 
 import ciel
+import ciel_http
 from support import run
 from support_toolsets import Caller, Site, serving
 
@@ -159,3 +161,25 @@ def test_tls_is_verified_against_the_name(web, dns, tmp_path):
     assert json.loads(named)["body"] == "hello"
     assert "mismatch" in unnamed
     assert [request.headers["X-Key"] for request in site.requests] == ["the-key"]
+
+
+@pytest.mark.anyio
+async def test_the_public_transport_applies_the_rules_and_raises_the_errors_of_httpx(site):
+    async def post(url, **settings):
+        async with ciel_http.guarded_transport(ciel_http.HttpSettings(**settings)) as transport:
+            return await httpx2.AsyncClient(transport=transport).post(url, files={"a": b"b"})
+
+    with pytest.raises(ciel.ToolError, match="allow_private"):
+        await post(site.url)
+    assert site.requests == []
+    assert (await post(site.add("/a", b"hello"), allow_private=True)).text == "hello"
+    with pytest.raises(httpx2.ConnectError):
+        await post("http://unknown.test")
+
+
+def test_the_guard_asks_before_a_fetch_of_an_address_that_nobody_named(site):
+    config = {"guard": {}, "settings": {"http": {"allow_private": ["127.0.0.1"]}}}
+    with ciel.Toolbox(toolsets=["http"], config=config) as toolbox:
+        assert toolbox.call("http_get", {"url": site.url}).error_kind == "denied"
+        assert {tool.targets for tool in toolbox.tools()} == {("url",)}
+    assert site.requests == []

@@ -17,8 +17,9 @@ from ciel_http import HttpSettings
 TENANT = "{tenant_id}"
 
 _SECRET_NAME = re.compile(
-    r"(?i)key|token|secret|passw|auth(?!ors?\b|_?or_)|credential|cookie|session|sig"
+    r"(?i)key|token|secret|passw|auth(?!ors?\b|_?or_)|credential|cookie|session|signature"
 )
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.~-]{16,}")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
 
 
@@ -189,9 +190,9 @@ def settings_model(api: OperatorApi) -> type[SuppliedValues]:
 
 
 def _secrets_in(values: Mapping[str, Any]) -> Iterator[str]:
-    """To mask every value would hide each "acme" in a result, so a secret is known by its name."""
+    """To mask every value would hide each "acme" in a result, so only likely secrets count."""
     for name, value in values.get("headers", {}).items():
-        if _SECRET_NAME.search(name):
+        if _SECRET_NAME.search(name) or _LIKE_A_KEY.fullmatch(value):
             yield value
             parts = re.findall(r"(?:[ =])([^ ;]+)", value)  # They follow "Bearer " or "session=".
             yield from (part for part in parts if len(part) >= 8)

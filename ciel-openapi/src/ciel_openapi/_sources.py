@@ -78,8 +78,13 @@ class OperatorSource:
             return as_bytes(api.spec)
         if is_url(api.spec):
             headers = {name: text for name, text in api.headers.items() if TENANT not in text}
-            options = {"base_url": api.base_url.replace(TENANT, "-"), "headers": headers}
-            fetching = download(api.spec, networks=self._networks, limit=OPERATOR.size, **options)
+            fetching = download(
+                api.spec,
+                networks=self._networks,
+                limit=OPERATOR.size,
+                base_url=api.base_url.replace(TENANT, "-"),
+                headers=headers,
+            )
             return run_sync(fetching).data or b""
         try:
             with open(self._folder / Path(api.spec).expanduser(), "rb") as file:
@@ -118,7 +123,7 @@ class TenantSource:
             headers=access.headers,
             networks=self._networks,
             limit=TENANT_LIMITS.size,
-            etag=known and self._etags.get(known, {}).get(api.spec),
+            etag=self._etags.get(known, {}).get(api.spec) if known else None,
         )
         if known and data is None:
             return known

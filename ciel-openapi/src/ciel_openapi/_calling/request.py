@@ -132,13 +132,15 @@ class RequestBuilder:
     def _check_pair(self, field: Field, name: str, location: str) -> None:
         """An exploded object brings names of the model's own choice."""
         is_own = name == field.name or name.startswith(f"{field.name}[")
-        if not is_own and field not in self._signature.fixed:
+        if (not is_own or name.lower() in self._fixed) and field not in self._signature.fixed:
             self._check_own_key(name, location)
 
     def _check_own_key(self, name: str, location: str) -> None:
         """Refuse a key that a server could take for one of the host's, or for another argument."""
         signature = self._signature
-        taken = {*self._fixed, *self._document.credentials, "_method"}
+        taken = {*self._fixed, "_method"}
+        if location != "body" or kind_of(signature.media_type) != "json":
+            taken |= self._document.credentials
         if location != "body":
             taken.update(f.name for f in signature.arguments.values() if f.location == location)
         if location == "cookie":

@@ -10,6 +10,11 @@ from typing import Any
 from ciel.documents import decode
 from ciel_openapi._reading.limits import DocumentError, Limits
 
+# Half of an escaped pair is no character, and no request to a model could carry it.
+_LONE_SURROGATE = re.compile(
+    r"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
+)
+
 
 def parse(data: bytes, limits: Limits) -> Any:
     if data.startswith(b"\x1f\x8b"):
@@ -44,6 +49,7 @@ def _parse_json(text: str, limits: Limits) -> Any:
     # This counts a few too many, but does so before any memory is spent.
     if sum(map(text.count, ",[{")) > limits.values:
         raise DocumentError(f"it has more than {limits.values:,} values.")
+    text = _LONE_SURROGATE.sub(r"\\ufffd", text)
     try:
         # A hook in Python lets other threads run, which the parser in C alone does not.
         return json.loads(text, strict=False, object_hook=lambda mapping: mapping)

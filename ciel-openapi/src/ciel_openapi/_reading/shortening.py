@@ -21,7 +21,7 @@ from ciel_openapi._reading.schemas import (
 MARK = "[cut]"
 _NOTE = (
     f"This schema is too long to show in full. {MARK} marks a value with more fields or rules "
-    "than are shown, and some descriptions and limits are left out. An error will say what is missing."
+    "than are shown, and some descriptions and limits are left out. An error will say more."
 )
 _NOTE_OF_DROPPED = " Some arguments are not shown at all."
 _INNER = {"$ref", *LISTS, *NAMED_INNER, *ONE_BESIDE, *ONE_INNER}

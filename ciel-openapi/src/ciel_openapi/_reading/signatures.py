@@ -209,7 +209,7 @@ class SignatureBuilder:
             self.rules.append({"required": required})
             self.notes.insert(0, f"Its body needs: {', '.join(required)}.")
         if self.rules and not body.is_required:
-            is_left_out = {"properties": {name: {"not": {}} for name in arguments.values()}}
+            is_left_out: Schema = {"properties": {name: {"not": {}} for name in arguments.values()}}
             self.rules = [{"if": is_left_out, "else": {"allOf": self.rules}}]
 
 

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 import attrs
-import yaml
+import yaml  # type: ignore[import-untyped,unused-ignore]
 
 from ciel_openapi._reading.limits import MAX_DEPTH, DocumentError, Limits, check_cpu
 
@@ -95,6 +95,8 @@ class _Builder:
     def _scalar(self, event: Any) -> None:
         text, parent = event.value, self._open[-1]
         is_plain = not event.style and event.tag != "tag:yaml.org,2002:str"
+        if event.style == '"' and not text.isascii():  # An emoji may be escaped in two halves.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         value: Any = text
         if parent.key is None and type(parent.value) is dict:
             value = _MERGE if is_plain and text == "<<" else sys.intern(text)
