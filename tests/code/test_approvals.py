@@ -191,4 +191,4 @@ def test_each_call_counts_against_the_budget(shop, agent_for):
     )
     (result,) = agent.run("Go.").tool_results
     assert "note failed (busy)" in result.error
-    assert 0 < len(shop.effects) < 20
+    assert 3 <= len(shop.effects) < 20  # The script counts too, and a new minute may begin.

@@ -125,7 +125,7 @@ async def test_one_tenants_spinning_scripts_leave_room_for_another(shop):
     await until(lambda: not workers())
     spinning = [start(f"await note(text='a')\n{SPIN}", "acme") for _ in range(4)]
     await until(lambda: len(shop.effects) == 2)
-    assert all(niceness >= 10 for niceness in workers().values())
+    assert all(niceness >= 5 for niceness in workers().values())
     assert (await start("1 + 1", "globex")).data == 2
     assert len(shop.effects) == 2
     for task in spinning:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from support import run
+
 pytestmark = pytest.mark.slow
 
 DESK = Path(__file__).with_name("desk.py")
@@ -90,3 +92,27 @@ def test_a_script_that_is_killed_during_a_call_stops_there(desk):
     assert result.error_kind == "outcome_unknown"
     assert "write: 2 ran; refund: 1 may have run" in result.error
     assert desk.effects() == ["note", "note", "refund"]
+
+
+FORKING = """
+import asyncio, os, ciel
+def run():
+    return asyncio.run(ciel.Toolbox(toolsets=["code"]).acall("run_code", {"code": "1 + 1"})).text
+def in_child():
+    if (pid := os.fork()) == 0:
+        print(run(), flush=True)
+        os._exit(0)
+    os.waitpid(pid, 0)
+in_child()
+print(run(), flush=True)
+in_child()
+print(run(), flush=True)
+"""
+
+
+def test_a_fork_runs_scripts_or_says_why_not_and_the_host_exits_cleanly():
+    early, parent, late, last = run(sys.executable, "-c", FORKING, timeout=100).stdout.split(
+        "\n", 3
+    )
+    assert (early, parent, last) == ("2", "2", "No call ran.\n2\n")
+    assert "fork before the first script" in late

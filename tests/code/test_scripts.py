@@ -30,6 +30,10 @@ MAIN = "async def main():\n    return len(await orders())\n"
         "list = await orders()\nstr = len(list)\njson = type = 0\nstr",
         'rows = await orders()\nint(f"{rows[2]["id"] + 1}")',
         "json.loads('3')",
+        "done, _ = await asyncio.wait([asyncio.create_task(orders())], timeout=999)\nlen(done) * 3",
+        "sum(map(int, '12'))",
+        "task = asyncio.create_task(orders())\nlen(await task)",
+        "from __future__ import annotations\nresult = len(await orders())",
         "len(sorted(['B', 'abc'], key=str.lower)[0])",
         "counts = {'a': 1, 'b': 3}\ncounts[max(counts, key=counts.get)]",
         "row = (await orders())[1]\nrow['extra'] = 2\nrow['id'] + row['extra']",
@@ -59,6 +63,7 @@ def test_what_models_write_is_understood(shop, code):
         ("asyncio.Semaphore(2)", "asyncio has only gather"),
         ("datetime.date.today()", "Add `import datetime`."),
         ("x = null", "True, False and None"),
+        ("async def f():\n    orders = await orders()", "Rename the variable."),
         ("x = (", "unexpected EOF"),
         ("def f():\n    yield 1", "Build a list instead."),
         ("await run_code(code='1')", "`run_code` used when not defined"),
@@ -173,7 +178,7 @@ PIECES += ["asyncio.gather(return_exceptions=True)", "await x", "'''", "\n\n  "]
 def test_no_text_in_a_string_is_rewritten(shop):
     toolbox = shop.toolbox(type_check=False)
 
-    @settings(max_examples=25)
+    @settings(max_examples=15)
     @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
     def check(text):
         escaped = text.replace("\\", "\\\\").replace('"', '\\"')

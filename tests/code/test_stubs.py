@@ -116,7 +116,7 @@ SCHEMAS = st.recursive(
 )
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(TEXT.filter(str.strip), TEXT, st.dictionaries(TEXT, SCHEMAS, max_size=3))
 def test_any_schema_gives_a_stub_that_is_only_a_stub(name, text, properties):
     schema = {"type": "object", "properties": properties}

@@ -53,6 +53,7 @@ class Calls:
 
     Attributes:
         is_catching_up: This is a replay, and so far it has only had recorded answers.
+        not_begun: The functions of the calls in the next batch.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Calls:
         is_replay: bool,
     ) -> None:
         self.is_catching_up = is_replay
+        self.not_begun: set[str] = set()
         self._ctx = ctx
         self._bindings = bindings
         self._search = search
@@ -87,13 +89,11 @@ class Calls:
             raise Stopped(f"it passed its limit of {self._max_calls:,} calls")
         if self._batch_characters > _MAX_BATCH_CHARACTERS:
             raise Stopped(f"calls made at once may hold {_MAX_BATCH_CHARACTERS:,} characters")
+        self.not_begun.add(str(function))
         if function == SEARCH:
             self._batch[call_id] = lambda: self._find(text)
         else:
             self._batch[call_id] = lambda: self._call(str(function), text)
-
-    def add_sleep(self, call_id: int, seconds: float) -> None:
-        self._batch[call_id] = lambda: self.sleep(seconds)
 
     async def sleep(self, seconds: float) -> ExternalSettledResult:
         if not self.is_catching_up:
@@ -103,6 +103,7 @@ class Calls:
     async def run_batch(self) -> dict[int, ExternalSettledResult]:
         """Make the calls that have been added, side by side, and return their answers."""
         batch, self._batch, self._batch_characters = self._batch, {}, 0
+        self.not_begun.clear()
         tasks = {call_id: asyncio.ensure_future(start()) for call_id, start in batch.items()}
         # Even if this is cancelled, it returns only once every call has ended.
         await asyncio.gather(*tasks.values(), return_exceptions=True)

@@ -20,6 +20,7 @@ from ciel_code._calls import Binding, Calls, Stopped
 from ciel_code._diagnostics import runtime_error, type_errors
 from ciel_code._names import Functions
 from ciel_code._prelude import prelude, prelude_stubs
+from ciel_code._runtime import claim_threads
 from ciel_code._settings import CodeSettings
 from ciel_code._source import Source
 from ciel_code._stubs import checked_stubs, parameters_of, shown_stubs
@@ -29,6 +30,10 @@ _Kind = Literal["failed", "timeout", "busy", "outcome_unknown"]
 _MAX_FUNCTIONS = 100
 _MOST_FOUND = 5
 _FOUND_CHARACTERS = 8000
+_FORKED = (
+    "No script can run in this process, which was forked after its parent had run one. "
+    "The host must fork before the first script, or start its processes with 'spawn'."
+)
 _MAY_HAVE_GONE_FURTHER = (
     "The script was being resumed, and may have made further calls before it paused. "
     "Check their effects before you go on."
@@ -62,6 +67,8 @@ class Script:
             self._ctx, start["bindings"], self._search, settings.max_calls, is_replay=is_replay
         )
         self._deadline, has_begun = asyncio.timeout(settings.timeout), False
+        if not claim_threads():
+            return self._failure(_FORKED)
         try:
             async with self._deadline, slots:
                 has_begun = True
@@ -116,17 +123,18 @@ class Script:
             try:
                 await driver.run(source.runnable, check=check)
             except monty.MontyTypingError as error:
-                if mistakes := type_errors(error.display(), source, self._functions):
+                if mistakes := await type_errors(error, source, self._functions, driver.works):
                     text = f"The script did not run. Fix it and send it again.\n{mistakes}"
                     return ciel.ToolResult(error=text, error_kind="failed")
-                await driver.run(source.runnable)
-            value, unawaited = await driver.result(self._settings.max_output_chars)
-        if unawaited:
-            names = ", ".join(name for name in start["bindings"] if name in unawaited) or "a search"
-            return self._failure(f"A call of {names} was never awaited, so it did not run.")
-        return self._with_printed(value)
+            else:
+                return self._report(*await driver.result(self._settings.max_output_chars))
+        # A new worker is in the very state that a replay will begin in, even as to `id()`.
+        return await self._run(start, check=False)
 
-    def _with_printed(self, value: Any) -> Any:
+    def _report(self, value: Any, unawaited: list[str]) -> Any:
+        if forgotten := sorted({*map(str, unawaited), *self._calls.not_begun}):
+            names = ", ".join(forgotten)[:500]
+            return self._failure(f"A call of {names} was never awaited, so it did not run.")
         room = self._settings.max_output_chars
         printed = self._printed.text(room if value is None else room // 2)
         if value is not None:

@@ -84,8 +84,10 @@ def _blanked(found: re.Match[str]) -> str:
 
 
 def _idiom_edits(bare: str) -> Iterator[tuple[int, int, str]]:
-    """Replace two idioms that models often write and Monty does not have."""
-    if "return_exceptions" in bare:
+    """Replace the idioms that models often write and Monty does not have."""
+    for found in re.finditer(r"^from __future__ import annotations\b", bare, re.M):
+        yield found.start(), found.end(), "pass"
+    if "return_exceptions" in bare and "def gather" not in bare:
         for found in re.finditer(r"(?<![\w.])(?:asyncio\.)?gather(?=\()", bare):
             yield found.start(), found.end(), "ciel_gather"
     # A method of a built-in type is no value there, as `max(counts, key=counts.get)` needs.
@@ -121,7 +123,10 @@ def _result_edits(bare: str) -> Iterator[tuple[int, int, str]]:
                 yield start + returned.end(), start + returned.end(), " ciel_keep(("
                 yield end, end, "))"
             elif indent == result_indent and not _BLOCK.match(line[2]):
-                last = None if _NOT_AN_EXPRESSION.search(statement) else (start, end)
+                if assigned := re.match(r"(?:result|answer|output) *=(?!=)", statement):
+                    last = start + assigned.end(), end
+                elif not _NOT_AN_EXPRESSION.search(statement):
+                    last = start, end
     if last:
         yield last[0], last[0], "ciel_keep(("
         yield last[1], last[1], "))"

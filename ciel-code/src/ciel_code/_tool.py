@@ -1,11 +1,12 @@
 """The toolset `code`, and what the model is told about its one tool."""
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import ciel
-from ciel.runtime import Tool, ToolSpec
+from ciel.runtime import ThreadPool, Tool, ToolSpec
 from ciel_code._diagnostics import MODULES
 from ciel_code._names import SEARCH, Functions
 from ciel_code._script import Script
@@ -15,6 +16,7 @@ from ciel_code._stubs import shown_stubs
 
 _STUB_CHARACTERS = 8000
 _MOST_NAMED = 40
+_QUICK_CHARACTERS = 2000  # A longer script is read off the event loop.
 _DESCRIPTION = f"""\
 Run a Python script that calls the other tools. Use it to filter, join or add up large results, \
 or to make many calls, since you read only its last expression and what it prints.
@@ -33,16 +35,22 @@ def _slots(settings: CodeSettings) -> asyncio.Semaphore:
     return asyncio.Semaphore(settings.max_scripts)
 
 
+def _thread() -> Iterator[ThreadPool]:
+    with contextlib.closing(ThreadPool(1, "ciel-code")) as pool:
+        yield pool
+
+
 async def _run_code(
     arguments: dict[str, Any],
     ctx: ciel.Context,
     settings: CodeSettings,
     slots: Annotated[asyncio.Semaphore, ciel.Resource(_slots)],
+    thread: Annotated[ThreadPool, ciel.Resource(_thread)],
 ) -> Any:
     code, limit = arguments["code"], settings.max_code_chars
     if len(code) > limit:
         raise ciel.ToolError(f"The script is over the limit of {limit:,} characters. Shorten it.")
-    source = prepare(code)
+    source = prepare(code) if len(code) <= _QUICK_CHARACTERS else await thread.run(prepare, code)
     if not source.written.strip():
         raise ciel.ToolError("The script is empty. Send Python source as `code`.")
     return await Script(source, _functions(await ctx.atools()), ctx, settings).run(slots)

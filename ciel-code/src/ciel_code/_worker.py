@@ -17,7 +17,7 @@ from ciel_code._prelude import HOST_FUNCTION
 from ciel_code._settings import CodeSettings
 
 MAX_PRINTED = 10_000_000
-_NICENESS = 10
+_NICENESS = 5
 
 
 @contextlib.asynccontextmanager
@@ -45,7 +45,7 @@ async def open_session(
             limits=limits,
             type_check=stubs is not None,
             type_check_stubs=stubs,
-            type_check_format="json",
+            type_check_format="jsonlines",
             os_policy={"datetime": now, "sleep": "call_host", "random_start": {"seed": seed}},
         ) as session,
     ):
@@ -54,13 +54,14 @@ async def open_session(
 
 
 def _lower_priority(pid: int | None) -> None:
-    """A script that spins then gets only the processor time that the host leaves over."""
+    """A script that spins then gives way to the host, without starving on a busy machine."""
     if pid is None or not hasattr(os, "setpriority"):
         return
     with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, pid, _NICENESS)
+        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
+        os.setpriority(os.PRIO_PROCESS, pid, niceness)
         for thread in os.listdir(f"/proc/{pid}/task"):  # On Linux, each thread has its own.
-            os.setpriority(os.PRIO_PROCESS, int(thread), _NICENESS)
+            os.setpriority(os.PRIO_PROCESS, int(thread), niceness)
 
 
 class Printed:
@@ -99,6 +100,8 @@ class Driver:
         self._calls = calls
         self._printed = printed
         self._answers: dict[int, monty.ExternalSettledResult] = {}
+        self._slept = 0.0
+        self._wake_times: dict[int, float] = {}
 
     async def run(self, code: str, *, check: bool = False) -> monty.MontyComplete:
         step = await self._session.feed_start(
@@ -112,6 +115,14 @@ class Driver:
             else:
                 step = await step.resume()  # The name stays undefined.
         return step
+
+    async def works(self, statements: str) -> bool:
+        """Tell whether some statements run. They leave no name behind."""
+        try:
+            await self.run(f"def _ciel_probe():\n    {statements}\n_ciel_probe()")
+        except monty.MontyRuntimeError:
+            return False
+        return True
 
     async def result(self, room: int) -> tuple[Any, list[str]]:
         """Return the script's value, cut to `room`, and the functions that it did not await."""
@@ -132,7 +143,7 @@ class Driver:
                 return await step.resume(await self._calls.sleep(step.args[0]))
             if name != "asyncio.sleep":  # This refuses files, the environment and imports.
                 return await step.resume_not_handled()
-            self._calls.add_sleep(step.call_id, step.args[0])
+            self._wake_times[step.call_id] = self._slept + step.args[0]
         elif name == HOST_FUNCTION and len(arguments := step.args) == 2:
             self._calls.add(step.call_id, *arguments)
         else:
@@ -145,7 +156,13 @@ class Driver:
         waiting = set(step.pending_call_ids)
         if waiting.isdisjoint(self._answers):
             self._answers = await self._calls.run_batch()
-        oldest = min(waiting.intersection(self._answers), default=None)
-        if oldest is None:
+        if answered := waiting.intersection(self._answers):
+            return await step.resume({min(answered): self._answers.pop(min(answered))})
+        # To a script, calls take no time, so a sleep or a timeout ends only when none is left.
+        sleepers = [(at, call_id) for call_id, at in self._wake_times.items() if call_id in waiting]
+        if not sleepers:
             raise Stopped("it waits for a call that it never made")
-        return await step.resume({oldest: self._answers.pop(oldest)})
+        wake_time, call_id = min(sleepers)
+        del self._wake_times[call_id]
+        seconds, self._slept = wake_time - self._slept, wake_time
+        return await step.resume({call_id: await self._calls.sleep(seconds)})
