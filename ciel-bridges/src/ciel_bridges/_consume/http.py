@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 import re
+import ssl
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -77,6 +79,7 @@ class HttpTransport:
     ) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
             transport=transport,
+            verify=_tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
             trust_env=transport is None,  # A tenant's server gets none of the operator's proxies.
             # A compressed chunk could unpack to far more than the limit.
             headers={**self._config.headers, "accept-encoding": "identity"},
@@ -124,6 +127,12 @@ class HttpTransport:
         # Over the older transport, every answer comes in the one stream of events.
         answer_to = None if self._config.type == "sse" else exchange
         response.stream = _CheckedBody(original, self._reader, answer_to, self._server.limits)
+
+
+@functools.lru_cache(maxsize=1)
+def _tls_context(*variables: str | None) -> ssl.SSLContext:
+    """Loading the certificates holds the loop for 40 ms, so all sessions share them."""
+    return httpx2.create_ssl_context()
 
 
 def _rejection_in(response: httpx2.Response) -> ciel.TokenRejected | None:
