@@ -43,7 +43,12 @@ class Setup:
         config = Config(path, check_plugin_keys=False)
         if self.isolate is None or self.isolate in config.isolated:
             return config
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        try:
+            written = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        except ValueError:
+            raise ciel.ConfigError(
+                f"--isolated needs {path} in plain UTF-8. Save it so, or use `isolate` in it."
+            ) from None
         with contextlib.chdir(config.folder):  # A mapping's paths start at the current folder.
             isolated = [*config.isolated, self.isolate]
             return Config(written | {"isolate": isolated}, check_plugin_keys=False)

@@ -92,7 +92,7 @@ def _option(program: Path, key: str) -> str | None:
 def _text_of(path: Path) -> str:
     with suppress(OSError):
         if path.is_file():
-            with path.open(encoding="utf-8", errors="replace") as file:
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
                 return file.read(2**20).replace("\0", "")
     return ""
 

@@ -5,6 +5,7 @@ settings. It also sends `cancel`, and an `answer` to each nested call.
 """
 
 import json
+import json.scanner
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -16,6 +17,7 @@ MAX_MESSAGE_BYTES = 32 * 2**20
 MAX_TOOLS = 2000
 MAX_SECRETS = 256
 _MAX_SEPARATORS = 2_200_000  # The core encodes a million values, which have two each at most.
+_MOST_PARSED_AT_ONCE = 50_000
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -119,10 +121,12 @@ _KINDS: dict[str, type[Message]] = {
 
 
 def decode(line: bytes | bytearray) -> Message:
-    if len(line) > _MAX_SEPARATORS and _has_too_many_values(line):
+    separators = sum(map(line.count, b"[{,")) if len(line) > _MOST_PARSED_AT_ONCE else 0
+    if separators > _MAX_SEPARATORS and _has_too_many_values(line):
         raise BrokenMessage("it sent too many values in one message")
     try:
-        fields = _decoder.decode(line.decode())
+        decoder = _yielding_decoder() if separators > _MOST_PARSED_AT_ONCE else _decoder
+        fields = decoder.decode(line.decode())
         return _KINDS[fields["kind"]].model_validate(fields)
     except (ValueError, RecursionError, LookupError, TypeError):
         raise BrokenMessage("it sent a message that is not in the protocol") from None
@@ -134,13 +138,18 @@ def encode(message: Mapping[str, Any]) -> bytes:
 
 def _has_too_many_values(line: bytes | bytearray) -> bool:
     """Parsed, a line of `[],[],…` would take thirty times its size in memory."""
-    if sum(map(line.count, b"[{,")) <= _MAX_SEPARATORS:
-        return False
     bare = bytes(line).replace(b"\\\\", b"").replace(b'\\"', b"")
     if bare.count(b'"') > 2 * _MAX_SEPARATORS:
         return True
     outside_strings = bare.split(b'"')[::2]
     return sum(map(b"".join(outside_strings).count, b"[{,")) > _MAX_SEPARATORS
+
+
+def _yielding_decoder() -> json.JSONDecoder:
+    """The parser in C holds the interpreter's lock to the end, which would stall every tenant."""
+    decoder = json.JSONDecoder(parse_constant=_refuse)
+    decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    return decoder
 
 
 def _refuse(constant: str) -> NoReturn:

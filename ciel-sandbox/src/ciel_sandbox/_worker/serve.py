@@ -32,7 +32,7 @@ _writing = threading.Lock()
 
 
 def send(message: Json) -> None:
-    line = json.dumps(message, separators=(",", ":"), default=_plain, allow_nan=False).encode()
+    line = _encoder.encode(message).encode()
     if len(line) >= MAX_MESSAGE_BYTES:
         raise ciel.ToolError(
             f"The tool ran, but what it sends is over the limit of {MAX_MESSAGE_BYTES >> 20} MB."
@@ -47,6 +47,9 @@ def _plain(value: object) -> object:
     from pydantic_core import to_jsonable_python
 
     return dict(value) if isinstance(value, Mapping) else to_jsonable_python(value)
+
+
+_encoder = json.JSONEncoder(separators=(",", ":"), default=_plain, allow_nan=False)
 
 
 class Tenant:
@@ -148,7 +151,7 @@ class Server:
         if b"\n" in chunk:
             *lines, self._buffer = self._buffer.split(b"\n")
             for line in lines:
-                self._receive(json.loads(line))
+                self._receive(json.loads(line.decode()))
 
     def _receive(self, message: Json) -> None:
         if message["kind"] not in ("cancel", "answer"):
@@ -173,13 +176,13 @@ class Server:
             failure = {"error": str(error) or type(error).__name__, "raised": _raised(error)}
             send({"kind": "reply", "id": request["id"], **failure})
         finally:
+            del self._running[request["id"]]
             if tenant:
                 tenant.requests -= 1
             for unused in [each for each in self._replaced if not each.requests]:
                 if unused in self._replaced:
                     self._replaced.remove(unused)
                     await unused.runner.aclose()
-            del self._running[request["id"]]
 
     def _tenant(self, request: Json) -> Tenant:
         """The host sends the settings each time, so a shared worker may forget any tenant."""
