@@ -144,7 +144,7 @@ class Desk(ChatProvider):
 
 
 @contextlib.contextmanager
-def desk_app(folder, desk, *, config=None, authenticate=None, **ledger_options):
+def desk_app(folder, desk, *, config=None, authenticate=None, tools=(), **ledger_options):
     """The ASGI app of a desk with two tenants, and a toolset that is out of reach."""
 
     def discover():
@@ -164,7 +164,7 @@ def desk_app(folder, desk, *, config=None, authenticate=None, **ledger_options):
     with Ledger(folder / "ciel.db", **ledger_options) as ledger:
         agent = ciel.Agent(
             provider=desk,
-            tools=desk.tools(),
+            tools=[*desk.tools(), *tools],
             toolsets=[ciel.Toolset("crm", discover=discover)],
             config=config,
             plugins=[ledger],

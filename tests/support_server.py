@@ -167,7 +167,7 @@ class Tokens:
         return verify
 
 
-def agent_in(folder, *, server=(), tools=(), sets=(), **config):
+def agent_in(folder, *, server=(), tools=(), sets=(), plugins=(), **config):
     """The desk's agent. Its ledger is in the folder, unless `ledger` says otherwise."""
     tables = {
         "ledger": {"url": f"sqlite:///{folder}/ciel.db"},
@@ -179,7 +179,7 @@ def agent_in(folder, *, server=(), tools=(), sets=(), **config):
         tools=[*tools_in(folder), *tools],
         toolsets=sets,
         config=tables | config,
-        plugins=[Tokens()],
+        plugins=[Tokens(), *plugins],
         model_retries=0,
     )
 

@@ -6,17 +6,21 @@ import contextlib
 import re
 import types
 from datetime import timedelta
+from urllib.parse import quote
 
 import httpx2
 import pytest
 from starlette.applications import Starlette
-from starlette.routing import Mount
+from starlette.responses import HTMLResponse, RedirectResponse
+from starlette.routing import Mount, Route
 
 import ciel
 from ciel.providers import ProviderError
 from ciel.testing import tool_call
 from support import node_modules, program
+from support_accounts import STRANGER, Accounts
 from support_console import HOLD, HOSTILE, PEOPLE, REFUND, Desk, Person, desk_app, token_of
+from support_oauth import KEY, Provider
 from support_server import running
 
 pytestmark = pytest.mark.slow
@@ -52,16 +56,31 @@ def serve(browser, tmp_path):
     """Start a desk. Its `open(person, path)` gives a page in a browser profile of its own."""
     problems = []
 
-    def start(mount="", **options):
-        desk = Desk()
+    def start(mount="", provider=None, same_site="Lax", **options):
+        desk, own = Desk(), []
+        if provider:
+            own.append(provider.site)
+            table = provider.table(authorize_url=f"{provider.site}/authorize")
+            options["config"] = {"connections": {"crm": table, "wiki": table}}
+            options["config"]["guard"] = {"targets": {"count_stock": []}}
+            approvers = {name: ["manager"] for name in ("refund", "ship", "count_stock")}
+            options["config"]["server"] = {"approvers": approvers, "drain_seconds": 0}
+            options |= {"tools": Accounts(provider).tools, "token_keys": [KEY]}
         app = stack.enter_context(desk_app(tmp_path, desk, **options))
         served = Starlette(routes=[Mount(mount, app)]) if mount else app
-        url = stack.enter_context(running(served)).rstrip("/") + mount
+
+        async def noting_referrers(scope, receive, send):
+            if b"code=" in (referrer := dict(scope.get("headers", ())).get(b"referer", b"")):
+                problems.append(referrer)
+            await served(scope, receive, send)
+
+        url = stack.enter_context(running(noting_referrers)).rstrip("/") + mount
         client = stack.enter_context(httpx2.Client(base_url=url, timeout=60))
         stack.callback(desk.go_on.set)
 
         def note_request(request):
-            if not request.url.startswith(f"{url}/") or "stolen" in request.url:
+            is_stolen = "stolen" in request.url.partition("error_description=")[0]
+            if not request.url.startswith((f"{url}/", *own)) or is_stolen:
                 problems.append(request.url)
 
         def note_message(message):
@@ -76,7 +95,8 @@ def serve(browser, tmp_path):
             context.on("weberror", lambda error: problems.append(error.error))
             page = context.new_page()
             if person and options.get("authenticate"):
-                context.add_cookies([{"name": "who", "value": person, "url": url}])
+                cookie = {"name": "who", "value": person, "url": url, "sameSite": same_site}
+                context.add_cookies([cookie])
             elif person:
                 context.request.get(f"{url}/sign-in?token={token_of(person)}", max_redirects=0)
             page.goto(url + path)
@@ -88,6 +108,24 @@ def serve(browser, tmp_path):
     with contextlib.ExitStack() as stack:
         yield start
     assert problems == []
+
+
+@pytest.fixture(scope="module")
+def provider():
+    """It asks for consent in a form at `site`. To a browser, that is not the console's site."""
+
+    async def authorize(request):
+        if request.method == "GET":
+            buttons = '<button>Agree</button><button name="no">Refuse</button>'
+            return HTMLResponse(f'<form method="post">{buttons}</form>')
+        refusal = f"&error=access_denied&error_description={quote(HOSTILE)}"
+        callback = provider.consent(f"{provider.url}/authorize?{request.url.query}")
+        return RedirectResponse(callback + (refusal if await request.body() else ""), 303)
+
+    pages = Starlette(routes=[Route("/authorize", authorize, methods=["GET", "POST"])])
+    with Provider() as provider, running(pages) as url:
+        provider.site = url.replace("127.0.0.1", "localhost")
+        yield provider
 
 
 def by_cookie(request):
@@ -141,6 +179,37 @@ def test_a_manager_edits_a_refund_and_the_customers_chat_finishes(serve, options
     expect(manager).to_have_title("Inbox · Ciel")
     assert shop.desk.paid == [(1042, 20, "")]
     assert loads == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mount": "/help/desk", "authenticate": by_cookie, "same_site": "Strict"}],
+    ids=["alone", "mounted with a strict cookie"],
+)
+def test_a_user_signs_in_from_the_chat_and_disconnects(serve, provider, options):
+    shop = serve(provider=provider, **options)
+    shop.desk.script["Who am I?"] = tool_call("whoami")
+    page = shop.open("customer")
+    send(page, "Who am I?")
+    page.get_by_role("link", name="Sign in to continue").click()
+    button(page, "Refuse").click()
+    expect(page.locator("main")).to_contain_text("access_denied")
+    assert page.locator("main script, main img").count() == 0
+    page.get_by_role("link", name="Go back").click()
+    page.get_by_role("link", name="Sign in to continue").click()
+    button(page, "Agree").click()
+    expect(messages(page)).to_contain_text("The tool said: ann")
+    expect(messages(page)).to_contain_text("Signed in to crm")
+    chat = page.url
+    assert chat.startswith(f"{shop.url}/chat?session=")
+
+    page.get_by_role("link", name="Connections").click()
+    button(page, "Disconnect crm").click()
+    expect(page.get_by_role("link", name="Connect crm")).to_be_visible()
+    page.goto(chat)
+    send(page, "Who am I?")
+    button(page, "Decline").click()
+    expect(messages(page)).to_contain_text("Sign-in declined")
 
 
 def test_an_answer_streams_and_a_reload_catches_up(serve):
@@ -318,22 +387,24 @@ def test_hostile_text_stays_text(serve):
         assert_is_text()
 
 
-def test_every_page_passes_axe_in_both_themes_and_fits_a_phone(serve):
+def test_every_page_passes_axe_in_both_themes_and_fits_a_phone(serve, provider):
     axe = (node_modules(AXE) / "axe-core/axe.min.js").read_text("utf-8")
-    shop = serve()
+    shop = serve(provider=provider)
     shop.manager.say("Prices?", MARKDOWN, "all")
     paid, first = shop.manager.ask(tool_call("refund", order=1, dollars=9), "all")
     shop.manager.post(f"/api/approvals/{first}/approve", {"arguments": {"note": "long" * 40}})
     shop.manager.turn(paid)
     failed = shop.manager.say("Fail.", tool_call("echo", text="No.", fails="politely"), "all")
     _, parcel = shop.manager.ask(tool_call("ship", parcel=1, to={"city": "Lima"}), "all")
+    shop.manager.ask(tool_call("pay", to=STRANGER), "all")
+    shop.manager.ask(tool_call("whoami"), "all")
     _, stock = shop.customer.ask(tool_call("count_stock", item="lids"))
     page = shop.open("manager")
     found = []
 
     def check(path, opener=None):
         page.set_viewport_size({"width": 1280, "height": 900})
-        page.goto(shop.url + path)
+        assert page.goto(shop.url + path).status < 500
         if opener:
             button(page, opener).click()
         page.evaluate("document.querySelectorAll('details').forEach((each) => each.open = true)")
@@ -361,6 +432,11 @@ def test_every_page_passes_axe_in_both_themes_and_fits_a_phone(serve):
         check(path)
     check("/usage")
     check("/tools")
+    page.goto(f"{shop.url}/connect/wiki")
+    button(page, "Agree").click()
+    expect(page.get_by_role("heading")).to_have_text("You are connected")
+    check("/connect/wiki/done")
+    check("/connections")
     page.context.clear_cookies()
     check("/?sign_in=failed")
     assert found == []

@@ -13,10 +13,10 @@ from starlette.testclient import TestClient
 from ciel.testing import tool_call
 from ciel_server._console import chat, forms, runs
 from ciel_server._pages import Pages
-from support_console import HOSTILE, PEOPLE, REFUND, Desk, Person, desk_app
+from support_console import PEOPLE, REFUND, Desk, Person, desk_app
 from support_server import until
 
-SECTIONS = ["/chat", "/inbox", "/runs", "/usage", "/tools"]
+SECTIONS = ["/chat", "/inbox", "/runs", "/usage", "/tools", "/connections"]
 PARCEL = {
     "parcel": 2**60 + 1,
     "to": {"city": "Lima", "floor": 2},
@@ -180,26 +180,6 @@ def test_an_approved_call_that_could_not_run_says_so(shop):
 def test_invisible_characters_in_arguments_are_spelled_out(shop):
     _, id = shop.customer.ask(tool_call("refund", order=1, dollars=1, note="pay \u202e94"))
     assert "note pay U+202E 94" in words(shop.manager.get(f"/inbox/{id}"))
-
-
-@pytest.mark.parametrize(
-    ("url", "is_linked"),
-    [("/connect/crm?x=1", True), ("javascript:alert(1)", False), ("/connect/../sign-in", False)],
-)
-def test_concerns_and_sign_ins_are_shown(shop, parcel, monkeypatch, url, is_linked):
-    # Nothing produces these yet, so they are added to the API's answer.
-    added = {"kind": "sign_in", "data": {"url": url}, "concerns": [HOSTILE]}
-    real_get = Pages.get
-
-    async def get(self, caller, path, **query):
-        answer = await real_get(self, caller, path, **query)
-        return answer | added if path.endswith(parcel) else answer
-
-    monkeypatch.setattr(Pages, "get", get)
-    page = shop.customer.get(f"/inbox/{parcel}")
-    assert f"Why this needs a person {HOSTILE}" in words(page)
-    assert (f'href="{url}"' in page.text) == is_linked
-    assert "Waiting for customer to sign in" in words(shop.manager.get(f"/inbox/{parcel}"))
 
 
 def test_a_timeline_has_requests_nested_calls_and_errors(shop):

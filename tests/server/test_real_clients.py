@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+import ciel_server
 from support import node_modules, program, run
-from support_server import plan, refund_of
+from support_accounts import Accounts
+from support_oauth import Provider
+from support_server import agent_in, plan, refund_of, running
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +67,14 @@ def test_ai_sdk(desk, client, module):
     ]
     assert answer.replace(" ", "") == ANSWER.replace(" ", "")
     assert list(map(outline, seen["reloaded"])) == list(map(outline, seen["messages"]))
+
+
+def test_a_sign_in(client, tmp_path):
+    with Provider() as provider:
+        accounts = Accounts(provider)
+        config = accounts.config(f"sqlite:///{tmp_path}/ciel.db")
+        agent = agent_in(tmp_path, tools=accounts.tools, **config)
+        with agent, running(ciel_server.app(agent)) as url:
+            seen = client("sign_in.mjs", url, "acme", plan(("whoami", {})))
+    said = ["On it.", "ann", "Result: ann"]
+    assert seen == {"agUi": said, "ai6": [*said, "completed"], "ai7": [*said, "completed"]}

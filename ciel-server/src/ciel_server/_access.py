@@ -31,19 +31,30 @@ class Approvers:
         self._longest_first = sorted(rules, key=len, reverse=True)
 
     def of(self, tool: str) -> Sequence[str]:
-        """Return the roles under the tool's name, or else under its longest matching pattern."""
-        if tool in self._rules:
-            return self._rules[tool]
-        for pattern in self._longest_first:
-            if fnmatchcase(tool, pattern):
-                return self._rules[pattern]
-        return [APPROVER]
+        """Return the roles that decide a call which needs approval whatever the guard says."""
+        rule = self._rule_of(tool)
+        return [APPROVER] if rule is None else rule
+
+    def is_left_to_its_user(self, approval: Approval) -> bool:
+        """Tell whether only the user who asked can answer, though no rule says so.
+
+        That user alone has the account to sign in to, and knows whether a target was meant.
+        """
+        if approval.kind == "sign_in":
+            return True
+        is_the_guards = approval.kind == "approval" and approval.only_guard_asks
+        return is_the_guards and approval.user is not None and self._rule_of(approval.tool) is None
 
     def may_decide(self, caller: ciel.Caller, approval: Approval) -> bool:
-        allowed = self.of(approval.tool)
-        if SELF in allowed and approval.user == caller.user:
-            return True
-        return _has_one_of(caller, allowed)
+        if self.is_left_to_its_user(approval):
+            return approval.user == caller.user
+        return self._is_approver_of(caller, approval)
+
+    def may_edit(self, caller: ciel.Caller, approval: Approval) -> bool:
+        """An edit is approved with its call, and may be one that the tool's own rule asks about."""
+        if approval.kind != "approval":
+            return False
+        return self.may_decide(caller, approval) and self._is_approver_of(caller, approval)
 
     def may_see(self, caller: ciel.Caller, approval: Approval) -> bool:
         return may_read(caller, approval.user) or self.may_decide(caller, approval)
@@ -57,6 +68,21 @@ class Approvers:
     def is_approver(self, caller: ciel.Caller) -> bool:
         """Tell whether the caller may decide any approval that another user asks for."""
         return self.tools_of(caller) != []
+
+    def _rule_of(self, tool: str) -> Sequence[str] | None:
+        """Return the roles under the tool's name, or else under its longest matching pattern."""
+        if tool in self._rules:
+            return self._rules[tool]
+        for pattern in self._longest_first:
+            if fnmatchcase(tool, pattern):
+                return self._rules[pattern]
+        return None
+
+    def _is_approver_of(self, caller: ciel.Caller, approval: Approval) -> bool:
+        allowed = self.of(approval.tool)
+        if SELF in allowed and approval.user == caller.user:
+            return True
+        return _has_one_of(caller, allowed)
 
 
 def _has_one_of(caller: ciel.Caller, allowed: Sequence[str]) -> bool:

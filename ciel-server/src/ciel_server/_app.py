@@ -18,7 +18,7 @@ from ciel_server import _console
 from ciel_server._api.table import ENDPOINTS
 from ciel_server._http import endpoints
 from ciel_server._http.authentication import HostFunction, TokenSignIn
-from ciel_server._http.protection import Protected
+from ciel_server._http.protection import Protected, is_callback
 from ciel_server._pages import Pages
 from ciel_server._service import Service, ledger_of
 from ciel_server._signals import draining_first
@@ -92,7 +92,10 @@ class App:
             return
         self._start()
         # With an "app" in the scope, the router raises its 404 and 405, which then become JSON.
-        await self._protected({"app": self, **scope}, receive, send)
+        own_scope = {"app": self, **scope}
+        if is_callback(scope):
+            scope["query_string"] = b""  # The server's access log reads it from here afterwards.
+        await self._protected(own_scope, receive, send)
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _app: object = None) -> AsyncIterator[None]:

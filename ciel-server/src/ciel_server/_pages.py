@@ -12,10 +12,12 @@ import ciel
 from ciel_server._api.account import describe_caller
 from ciel_server._api.shapes import Me
 from ciel_server._api.table import ENDPOINTS
+from ciel_server._api.views import sign_in_path
+from ciel_server._http.addresses import public_url
 from ciel_server._http.endpoints import Exchange
 from ciel_server._http.inputs import read_json
 from ciel_server._http.protection import base_of
-from ciel_server._refusals import Refusal
+from ciel_server._refusals import Refusal, log
 from ciel_server._service import Service
 
 _PATTERNS = [(endpoint, compile_path(endpoint.path)[0]) for endpoint in ENDPOINTS]
@@ -27,6 +29,7 @@ class Pages:
     def __init__(self, service: Service) -> None:
         self._service = service
         self.has_sign_in = service.sign_in is not None
+        self.sign_ins = service.sign_ins
 
     async def caller(self, request: Request) -> ciel.Caller | None:
         return await self._service.caller_of(request)
@@ -39,6 +42,18 @@ class Pages:
 
     async def read_json(self, request: Request) -> Any:
         return await read_json(request, self._service.settings.limits.body_bytes)
+
+    async def begin_sign_in(
+        self, request: Request, caller: ciel.Caller, name: str, *, entry_id: str | None, note: str
+    ) -> str:
+        """Each connection has its own callback, so that no provider can answer for another."""
+        if (url := public_url(request, self._service.settings)) is None:
+            log.error("A sign-in needs this server's address. Set public_url under [server].")
+            raise Refusal(500, "The server does not know its address. Set public_url in [server].")
+        redirect_uri = f"{url}{sign_in_path(name)}/callback"
+        return await self.sign_ins.begin(
+            caller, name, redirect_uri=redirect_uri, entry_id=entry_id, note=note
+        )
 
     async def get(self, caller: ciel.Caller, path: str, /, **query: Any) -> Any:
         return await self._call(caller, "GET", path, query, None)

@@ -7,7 +7,7 @@ import secrets
 
 import ciel
 from ciel.providers import ContextTooLongError, ProviderError
-from ciel_ledger import ApprovalClosed, LedgerError, UnknownApproval
+from ciel_ledger import ApprovalClosed, LedgerError, SignInError, UnknownApproval
 
 log = logging.getLogger("ciel.server")
 
@@ -29,6 +29,7 @@ _CODES = {
     502: "model_failed",
     503: "unavailable",
 }
+_SIGN_IN_STATUSES = {"unknown": 404, "refused": 400, "unavailable": 503}
 
 
 class Refusal(Exception):
@@ -68,6 +69,10 @@ def refusal_for(error: BaseException) -> Refusal:
             return not_found("approval")
         case ApprovalClosed():
             return Refusal(409, str(error))
+        case SignInError():
+            return Refusal(
+                _SIGN_IN_STATUSES.get(error.kind, 502), str(error), code="sign_in_failed"
+            )
         case ciel.UnknownTenant() | ciel.TenantRequired():
             return Refusal(403, "This server does not serve your tenant.")
         case ciel.LimitExceeded():

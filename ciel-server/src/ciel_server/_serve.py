@@ -84,6 +84,8 @@ def _warn_of_unmatched_rules(toolbox: ciel.Toolbox, settings: Settings) -> None:
     if not settings.approvers or has_unlisted_tenants or len(tenants) > _TENANTS_CHECKED:
         return
     names = {tool.name for id in tenants for tool in toolbox.all_tools(tenant_id=id)}
+    if any(name.startswith("connect_") for name in names):  # Some tools are each user's own.
+        return
     for pattern in settings.approvers:
         if pattern not in names and not any(fnmatchcase(name, pattern) for name in names):
             hint = did_you_mean(pattern, names)

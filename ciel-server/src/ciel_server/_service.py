@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from starlette.requests import Request
 
 import ciel
-from ciel_ledger import Ledger
+from ciel_ledger import Connections, Ledger
 from ciel_server._access import Approvers
 from ciel_server._http.authentication import HostFunction, TokenSignIn
 from ciel_server._http.limits import Limiter
@@ -16,6 +16,7 @@ from ciel_server._runs.decisions import Decisions
 from ciel_server._runs.requesters import Requesters
 from ciel_server._runs.resumer import Resumer
 from ciel_server._runs.runner import Runner
+from ciel_server._runs.sign_ins import SignIns
 from ciel_server._runs.transcript import Transcript
 from ciel_server._runs.watcher import Watcher
 from ciel_server._settings import Settings
@@ -55,6 +56,8 @@ class Service:
         self.resumer = Resumer(ledger, self.runner, transcript, requesters)
         self.watcher = Watcher(changes, self.resumer)
         self.decisions = Decisions(agent.toolbox, ledger, self.approvers, changes, self.resumer)
+        connections = Connections(ledger, agent.toolbox.config)
+        self.sign_ins = SignIns(connections, changes, self.resumer, self.limiter)
 
     async def caller_of(self, request: Request) -> ciel.Caller | None:
         """Authenticate a request, and count it against its caller's rate."""

@@ -11,12 +11,24 @@ from ciel.runtime import Config
 from ciel_bridges.serving import read_origin
 
 MEGABYTE = 2**20
+_PUBLIC_URL = 'give the https address of the console, as in "https://desk.example.com/agent".'
 
 
 def _read_host(host: str) -> str:
     if not re.fullmatch(r"\*|(\*\.)?[\w-]+(\.[\w-]+)*", host, re.ASCII):
         raise ValueError('a host has no scheme or port, as in "desk.example.com" or "*.test".')
     return host.lower()
+
+
+def _read_public_url(url: str) -> str:
+    origin, path = re.findall(r"(?s)\A([^/]*(?://[^/]*)?)(.*)", url.strip())[0]
+    is_web = re.fullmatch(r"https://[^*]+|http://(localhost|127[.\d]+|\[::1\])(:\d+)?", origin)
+    if not is_web or not re.fullmatch(r"(/\.*[\w~%:@-][\w.~%:@-]*)*/?", path, re.ASCII):
+        raise ValueError(_PUBLIC_URL)
+    try:
+        return read_origin(origin.lower()) + path.removesuffix("/")
+    except ValueError:
+        raise ValueError(_PUBLIC_URL) from None
 
 
 class Limits(ciel.Settings):
@@ -43,6 +55,7 @@ class Settings(ciel.Settings):
     approvers: dict[str, list[str]] = Field(default_factory=dict)
     allowed_hosts: list[Annotated[str, AfterValidator(_read_host)]] = Field(default_factory=list)
     allowed_origins: list[Annotated[str, AfterValidator(read_origin)]] = Field(default_factory=list)
+    public_url: Annotated[str, AfterValidator(_read_public_url)] | None = None
     drain_seconds: float = Field(default=25, ge=0, le=3600)
     max_turns: PositiveInt = 10
     limits: Limits = Field(default_factory=Limits)

@@ -65,7 +65,7 @@ async def list_tools(exchange: Exchange) -> shapes.Tools:
     tools = await service.toolbox.atools(
         tenant_id=caller.tenant_id, user=caller.user, roles=caller.roles, deps=caller.deps
     )
-    faults = await service.toolbox.afaults(tenant_id=caller.tenant_id)
+    faults = await service.toolbox.afaults(tenant_id=caller.tenant_id, user=caller.user)
     return {
         "tools": [_tool_view(service, tool) for tool in tools],
         # A reason may quote an exception, so it stays in the log and in `ciel check`.

@@ -1,4 +1,4 @@
-"""The routes of the inbox: approvals, and results that a call has deferred."""
+"""The routes of the inbox: approvals, sign-ins, and results that a call has deferred."""
 
 import contextlib
 from functools import partial
@@ -144,7 +144,7 @@ async def approve(exchange: Exchange, approval_id: str, body: Approve) -> shapes
 
 
 async def deny(exchange: Exchange, approval_id: str, body: Deny) -> shapes.Approval:
-    """Refuse the call, or cancel a deferred result, and resume its run."""
+    """Refuse the call, decline a sign-in or cancel a deferred result, and resume its run."""
     return await _decide(exchange, approval_id, Decision("deny", reason=body.reason or None))
 
 

@@ -67,7 +67,11 @@ class Session(TypedDict):
 
 
 class Approval(TypedDict):
-    """A call that waits, or has waited, for approval or for its result. Secrets are masked."""
+    """A call that waits, or has waited, for approval, a sign-in or its result. Secrets are masked.
+
+    `sign_in_path` is for a browser to open, and is relative to where the app is mounted. Only the
+    user who is asked to sign in gets it.
+    """
 
     id: str
     kind: str
@@ -77,6 +81,7 @@ class Approval(TypedDict):
     edited_arguments: Mapping[str, Any] | None
     data: Any
     concerns: list[str]
+    only_guard_asks: bool
     repeats: str | None
     user: str | None
     session_id: str | None
@@ -87,6 +92,8 @@ class Approval(TypedDict):
     decided_by: str | None
     reason: str | None
     can_decide: bool
+    can_edit: bool
+    sign_in_path: str | None
 
 
 class Attachment(TypedDict):
@@ -246,6 +253,17 @@ class Tool(TypedDict):
     read_only: bool
     idempotent: bool
     approvers: Sequence[str]
+
+
+class Connection(TypedDict):
+    """`sign_in_path` is for a browser to open, and is relative to where the app is mounted."""
+
+    name: str
+    connected: bool
+    scopes: list[str]
+    resource: str | None
+    signed_in_at: datetime | None
+    sign_in_path: str
 
 
 class Fault(TypedDict):

@@ -3,7 +3,17 @@
 import functools
 from typing import Any
 
-from ciel_server._api import account, approvals, events, openapi, reports, runs, sessions, shapes
+from ciel_server._api import (
+    account,
+    approvals,
+    connections,
+    events,
+    openapi,
+    reports,
+    runs,
+    sessions,
+    shapes,
+)
 from ciel_server._api.shapes import Page
 from ciel_server._chat import ag_ui, ai_sdk
 from ciel_server._chat.protocol import ChatQuery
@@ -59,6 +69,10 @@ ENDPOINTS = [
           body=account.Nothing, returns=shapes.Turn, status=202),
     _get("/api/runs/{run_id}/attachments/{number}", runs.read_attachment,
          query=runs.AttachmentQuery, returns="*/*"),
+
+    _get("/api/connections", connections.list_connections, returns=Page[shapes.Connection]),
+    _post("/api/connections/{name}/disconnect", connections.disconnect,
+          body=account.Nothing, status=204),
 
     _get("/api/audit", reports.list_audit,
          query=reports.AuditQuery, returns=Page[shapes.AuditRecord]),

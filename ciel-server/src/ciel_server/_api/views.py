@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 import attrs
 
@@ -15,7 +16,8 @@ from ciel_server._service import Service
 
 
 def approval_view(service: Service, viewer: ciel.Caller, approval: Approval) -> shapes.Approval:
-    is_open = approval.status == "pending"
+    can_decide = approval.status == "pending" and service.approvers.may_decide(viewer, approval)
+    can_sign_in = can_decide and approval.kind == "sign_in"
     return {
         "id": approval.id,
         "kind": approval.kind,
@@ -24,7 +26,8 @@ def approval_view(service: Service, viewer: ciel.Caller, approval: Approval) -> 
         "arguments": approval.arguments,
         "edited_arguments": approval.edited_arguments,
         "data": approval.data,
-        "concerns": list(getattr(approval, "concerns", ())),
+        "concerns": list(approval.concerns),
+        "only_guard_asks": approval.only_guard_asks,
         "repeats": approval.repeats,
         "user": approval.user,
         "session_id": approval.session_id,
@@ -34,8 +37,16 @@ def approval_view(service: Service, viewer: ciel.Caller, approval: Approval) -> 
         "decided_at": approval.decided_at,
         "decided_by": approval.decided_by,
         "reason": approval.reason,
-        "can_decide": is_open and service.approvers.may_decide(viewer, approval),
+        "can_decide": can_decide,
+        "can_edit": can_decide and service.approvers.may_edit(viewer, approval),
+        "sign_in_path": f"{sign_in_path(approval.data['connection'])}?request={approval.id}"
+        if can_sign_in
+        else None,
     }
+
+
+def sign_in_path(connection: str) -> str:
+    return f"/connect/{quote(connection, safe='')}"
 
 
 async def turn_view(

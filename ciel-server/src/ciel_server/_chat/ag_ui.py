@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 
 from ciel_server._api.views import attachment_path
 from ciel_server._chat.messages import NO_URLS, is_stored_attachment, read_message
-from ciel_server._chat.protocol import Chat, ChatQuery, Writer, reply_id
+from ciel_server._chat.protocol import LOOK_AGAIN, Chat, ChatQuery, Writer, reply_id
 from ciel_server._http.endpoints import Exchange
 from ciel_server._http.inputs import Id, Reason, validate
 from ciel_server._http.protection import base_of
@@ -30,7 +30,7 @@ class _Camel(pydantic.BaseModel, alias_generator=to_camel, validate_by_name=True
 
 
 class ResumePayload(_Camel):
-    """The answer to an interrupt: `approved` for an approval, and else `output` or `error`."""
+    """`approved` answers an approval, and `output` or `error` a result. A sign-in needs none."""
 
     approved: pydantic.StrictBool | None = None
     edited_args: dict[str, Any] | None = None
@@ -66,12 +66,13 @@ _RESPONSE_SCHEMAS = {
     },
     "result": {"type": "object", "properties": {"output": {}, "error": {"type": "string"}}},
 }
+_AWAITED = {"approval": "approval", "sign_in": "you to sign in", "result": "its result"}
 
 
 async def run_ag_ui(exchange: Exchange, query: ChatQuery, body: AgUiRequest) -> EventStream:
     """Speak AG-UI: send a new message, answer interrupts, or catch up by sending neither."""
     chat = Chat(exchange.service, exchange.caller, body.thread_id)
-    writer = _AgUiWriter(chat, body.run_id)
+    writer = _AgUiWriter(exchange, body, wait=query.wait)
     opening = _encode(core.RunStartedEvent(thread_id=body.thread_id, run_id=body.run_id))
     message = _new_message(body, exchange.service.settings.limits)
     decisions = {entry.interrupt_id: _decision(entry) for entry in body.resume or ()}
@@ -91,7 +92,7 @@ async def run_ag_ui(exchange: Exchange, query: ChatQuery, body: AgUiRequest) -> 
         history = await chat.history()
         messages = _snapshot(history, newest, base_of(exchange.request))
         opening += _encode(core.MessagesSnapshotEvent(messages=list(messages)))
-    return EventStream(chat.stream(writer, opening, turns, wait=query.wait))
+    return EventStream(chat.stream(writer, opening, turns))
 
 
 def _new_message(body: AgUiRequest, limits: Limits) -> Message | None:
@@ -123,7 +124,7 @@ def _decision(entry: Resume) -> Decision | None:
         return Decision("complete", reason=payload.error)
     if "output" in payload.model_fields_set:
         return Decision("complete", output=payload.output)
-    raise Refusal(422, 'Answer an interrupt with a payload such as {"approved": true}.')
+    return LOOK_AGAIN
 
 
 def _snapshot(history: list[Turn], newest: Turn, base: str) -> Iterator[Any]:
@@ -175,10 +176,10 @@ def _result_id(turn: Turn, call: Call) -> str:
 
 
 class _AgUiWriter(Writer):
-    def __init__(self, chat: Chat, run_id: str) -> None:
-        super().__init__(chat.service, chat.caller)
-        self._thread_id = chat.session_id
-        self._run_id = run_id
+    def __init__(self, exchange: Exchange, body: AgUiRequest, *, wait: bool) -> None:
+        super().__init__(exchange, wait=wait)
+        self._thread_id = body.thread_id
+        self._run_id = body.run_id
 
     def start_text(self, part: Text, id: str) -> Iterator[str]:
         if part.kind == "text":
@@ -227,7 +228,9 @@ class _AgUiWriter(Writer):
         )
 
     def finish(self, turn: Turn) -> Iterator[str]:
-        interrupts = [_interrupt(call, approval) for call, approval in self.approvals(turn)]
+        # A stream whose time is up has no question, and must still say that its run waits.
+        asked = list(self.questions(turn)) or self.approvals(turn)
+        interrupts = [_interrupt(call, approval) for call, approval in asked]
         outcome = core.RunFinishedInterruptOutcome(interrupts=interrupts) if interrupts else None
         return self.finish_with(outcome, {"runId": turn.run_id, "status": turn.status})
 
@@ -248,13 +251,14 @@ class _AgUiWriter(Writer):
 
 
 def _interrupt(call: Call, approval: dict[str, Any]) -> core.Interrupt:
-    is_approval = approval["kind"] == "approval"
+    kind = approval["kind"]
+    message = f"{approval['tool']} waits for {_AWAITED[kind]}."
     return core.Interrupt(
         id=approval["id"],
-        reason="tool_call" if is_approval else f"ciel:{approval['kind']}",
-        message=f"{approval['tool']} waits for {'approval' if is_approval else 'its result'}.",
+        reason="tool_call" if kind == "approval" else f"ciel:{kind}",
+        message="\n".join([message, *approval["concerns"]]),
         tool_call_id=call.id,
-        response_schema=_RESPONSE_SCHEMAS.get(approval["kind"]),
+        response_schema=_RESPONSE_SCHEMAS.get(kind),
         expires_at=approval["expires_at"].isoformat(),
         metadata={"ciel": pydantic_core.to_jsonable_python(approval)},
     )

@@ -66,18 +66,18 @@ class _UiMessage(pydantic.BaseModel):
 async def run_ai_sdk(exchange: Exchange, query: ChatQuery, body: AiSdkRequest) -> EventStream:
     """Speak the AI SDK's protocol: send a new message, or answer requests for approval."""
     chat = Chat(exchange.service, exchange.caller, body.id)
-    writer, sent = _AiSdkWriter(exchange.service, exchange.caller), _message_meant(body)
+    writer, sent = _AiSdkWriter(exchange, wait=query.wait), _message_meant(body)
     if sent.role == "assistant":
         turn, step = await chat.decide(_decisions(sent))
         answered = [part.toolCallId for part in sent.parts if part.state.startswith("output-")]
         writer.skip_through(turn, step, answered)
-        return _stream(chat, writer, turn, query, message_id=None)
+        return _stream(chat, writer, turn, message_id=None)
     message = _new_message(sent, exchange.service.settings.limits)
     repeated = await chat.repeated_turn(message)
     if repeated is None and body.trigger == "regenerate-message" and body.messageId:
         raise Refusal(409, "An earlier answer cannot be regenerated. Send a new message.")
     turn = repeated or await chat.start(message)
-    return _stream(chat, writer, turn, query, message_id=turn.run_id)
+    return _stream(chat, writer, turn, message_id=turn.run_id)
 
 
 async def replay_ai_sdk(exchange: Exchange, session_id: str, query: ChatQuery) -> Response:
@@ -85,8 +85,7 @@ async def replay_ai_sdk(exchange: Exchange, session_id: str, query: ChatQuery) -
     chat = Chat(exchange.service, exchange.caller, session_id)
     if (turn := await chat.newest_turn()) is None:
         return Response(status_code=204)
-    writer = _AiSdkWriter(exchange.service, exchange.caller)
-    return _stream(chat, writer, turn, query, message_id=turn.run_id)
+    return _stream(chat, _AiSdkWriter(exchange, wait=query.wait), turn, message_id=turn.run_id)
 
 
 async def read_ai_sdk_messages(
@@ -94,19 +93,17 @@ async def read_ai_sdk_messages(
 ) -> list[dict[str, Any]]:
     """Read a chat's latest messages as `UIMessage`s, with which to start `useChat`."""
     chat = Chat(exchange.service, exchange.caller, session_id)
-    writer, messages = _AiSdkWriter(exchange.service, exchange.caller), []
+    writer, messages = _AiSdkWriter(exchange, wait=query.wait), []
     for turn in await chat.history():
         messages.append(_user_message(turn, base_of(exchange.request)))
-        if parts := list(writer.parts_of(turn, wait=query.wait)):
+        if parts := list(writer.parts_of(turn)):
             messages.append({"id": turn.run_id, "role": "assistant", "parts": parts})
     return messages
 
 
-def _stream(
-    chat: Chat, writer: Writer, turn: Turn, query: ChatQuery, *, message_id: str | None
-) -> EventStream:
+def _stream(chat: Chat, writer: Writer, turn: Turn, *, message_id: str | None) -> EventStream:
     opening = event({"type": "start"} | ({"messageId": message_id} if message_id else {}))
-    return EventStream(chat.stream(writer, opening, [turn], wait=query.wait), _HEADERS)
+    return EventStream(chat.stream(writer, opening, [turn]), _HEADERS)
 
 
 def _message_meant(body: AiSdkRequest) -> _UiMessage:
@@ -182,9 +179,12 @@ class _AiSdkWriter(Writer):
     def finish(self, turn: Turn) -> Iterator[str]:
         for call_id, approval in self._questions(turn).items():
             request = {"toolCallId": call_id, "approvalId": approval["id"]}
+            if approval["concerns"]:
+                request["reason"] = "\n".join(approval["concerns"])
             yield event(
                 {"type": "tool-approval-request", **request, "approvalDescriptor": approval}
             )
+        yield from map(event, self._sign_ins(turn))
         yield from self._enter(None)
         about = {"runId": turn.run_id, "status": turn.status}
         about_pending = {"pending": [approval for _, approval in self.approvals(turn)]}
@@ -201,9 +201,9 @@ class _AiSdkWriter(Writer):
         yield event({"type": "error", "errorText": error.message})
         yield _DONE
 
-    def parts_of(self, turn: Turn, *, wait: bool) -> Iterator[dict[str, Any]]:
+    def parts_of(self, turn: Turn) -> Iterator[dict[str, Any]]:
         """Yield the parts that a client has once it has read the turn's stream."""
-        questions, step = {} if wait else self._questions(turn), None
+        questions, step = self._questions(turn), None
         for part in turn.parts:
             if part.step != step:
                 step = part.step
@@ -215,15 +215,26 @@ class _AiSdkWriter(Writer):
             if approval := questions.get(part.id):
                 state = "approval-requested"
                 fields = {"approval": {"id": approval["id"], "descriptor": approval}}
+                if approval["concerns"]:
+                    fields["approval"]["requestReason"] = "\n".join(approval["concerns"])
             elif state == "output-denied":
                 fields = {"approval": {"id": part.approval_ids[-1], "approved": False}}
             about = {"toolCallId": part.id, "input": part.arguments, "providerExecuted": True}
             yield {"type": f"tool-{part.tool}", "state": state, **about, **fields}
+        yield from self._sign_ins(turn)
+
+    def _sign_ins(self, turn: Turn) -> Iterator[dict[str, Any]]:
+        """Yield a data part for each sign-in. A later one of the same id replaces it."""
+        for call in turn.calls:
+            for id in call.approval_ids:
+                if (entry := turn.approvals.get(id)) and entry.kind == "sign_in":
+                    data = {"toolCallId": call.id, **self.view_of(entry)}
+                    yield {"type": "data-sign-in", "id": id, "data": data}
 
     def _questions(self, turn: Turn) -> dict[str, dict[str, Any]]:
         """Return one approval for each call that waits. A part can hold no more than one."""
         questions: dict[str, dict[str, Any]] = {}
-        for call, approval in self.approvals(turn):
+        for call, approval in self.questions(turn):
             if approval["kind"] == "approval":
                 questions.setdefault(call.id, approval)
         return questions

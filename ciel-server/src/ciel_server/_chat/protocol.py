@@ -13,7 +13,10 @@ from typing import Any
 import attrs
 
 import ciel
+from ciel_ledger import Approval
 from ciel_server._api.views import approval_view
+from ciel_server._http.addresses import link_base
+from ciel_server._http.endpoints import Exchange
 from ciel_server._http.inputs import Input
 from ciel_server._http.responses import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 from ciel_server._refusals import Refusal, not_found, refusal_for
@@ -24,6 +27,7 @@ from ciel_server._service import Service
 
 HISTORY_TURNS = 50
 MOST_DECISIONS = 128
+LOOK_AGAIN = Decision("complete")  # An answer without content, which only a sign-in takes.
 _TURNS_SEARCHED = 20
 _LOOK_SECONDS = 2
 _STREAM_ENDED = Refusal(
@@ -33,15 +37,17 @@ _STREAM_ENDED = Refusal(
 
 class ChatQuery(Input, extra="ignore"):
     wait: bool = False
-    """Keep the stream open while the run waits, until somebody else has decided."""
+    """Keep the stream open while the run waits for somebody else's decision."""
 
 
 class Writer(abc.ABC):
     """Writes what is new in a turn since the last look, in the events of one protocol."""
 
-    def __init__(self, service: Service, caller: ciel.Caller) -> None:
-        self.service = service
-        self.caller = caller
+    def __init__(self, exchange: Exchange, *, wait: bool) -> None:
+        self.service = exchange.service
+        self.caller = exchange.caller
+        self.waits_for_others = wait
+        self._link_base = link_base(exchange.request, self.service.settings)
         self.open_text: tuple[str, str] | None = None  # Its kind and its id.
         self._lengths: dict[str, int] = {}
         self._calls: set[str] = set()
@@ -98,7 +104,19 @@ class Writer(abc.ABC):
         """Yield what the turn waits for, as the JSON API shows it."""
         for call, approval in turn.open_approvals():
             if approval.status == "pending":
-                yield call, dict(approval_view(self.service, self.caller, approval))
+                yield call, self.view_of(approval)
+
+    def questions(self, turn: Turn) -> Iterator[tuple[Call, dict[str, Any]]]:
+        """Yield what to ask the client. One that waits for others is asked what nobody else can."""
+        is_left_to_user = self.service.approvers.is_left_to_its_user
+        for call, view in self.approvals(turn):
+            if not self.waits_for_others or is_left_to_user(turn.approvals[view["id"]]):
+                yield call, view
+
+    def view_of(self, approval: Approval) -> dict[str, Any]:
+        view = approval_view(self.service, self.caller, approval)
+        path = view["sign_in_path"]
+        return {**view, "sign_in_url": self._link_base + path} if path else dict(view)
 
     @abc.abstractmethod
     def start_text(self, part: Text, id: str) -> Iterator[str]: ...
@@ -199,6 +217,10 @@ class Chat:
                 raise not_found("approval")
             if decision is None and service.approvers.may_decide(caller, approval):
                 decision = Decision("deny")
+            elif decision is LOOK_AGAIN and approval.kind != "sign_in":
+                raise Refusal(422, 'Answer an interrupt with a payload such as {"approved": true}.')
+            if decision and decision.action != "deny" and approval.kind == "sign_in":
+                continue  # Only the provider can say yes to this, so the answer is "look again".
             if decision and approval.status == "pending":
                 await service.decisions.check(caller, approval, decision)
                 due.append((approval, decision))
@@ -217,10 +239,10 @@ class Chat:
         raise Refusal(409, "The approval belongs to none of the conversation's latest turns.")
 
     async def stream(
-        self, writer: Writer, opening: str, turns: Sequence[Turn], *, wait: bool
+        self, writer: Writer, opening: str, turns: Sequence[Turn]
     ) -> AsyncGenerator[str, None]:
         """Write each turn until it is at rest. The last one's outcome ends the stream."""
-        text, last = opening, turns[-1]
+        text, last, wait = opening, turns[-1], writer.waits_for_others
         try:
             for turn in turns:
                 async for last in self._looks_at(turn, wait=wait and turn is turns[-1]):
@@ -238,13 +260,13 @@ class Chat:
     async def _looks_at(self, turn: Turn, *, wait: bool) -> AsyncGenerator[Turn, None]:
         """Yield a turn now and after each change, until it is at rest or the stream must end."""
         service = self.service
-        unfinished = ("running", "waiting") if wait else ("running",)
         with service.changes.subscribe(self.caller, self.conversation) as subscription:
             is_first = True
             while True:
                 status = turn.status  # A live turn may change while its look is being sent.
+                waits_for_others = wait and status == "waiting" and not self._needs_its_user(turn)
                 yield turn
-                if status not in unfinished or subscription.is_over:
+                if not (status == "running" or waits_for_others) or subscription.is_over:
                     return
                 if turn.is_local and status == "running":
                     await subscription.wait(KEEP_ALIVE_SECONDS)
@@ -255,3 +277,7 @@ class Chat:
                     )
                 subscription.turns.clear()
                 turn, is_first = await service.transcript.current(turn), False
+
+    def _needs_its_user(self, turn: Turn) -> bool:
+        pending = [each for _, each in turn.open_approvals() if each.status == "pending"]
+        return any(map(self.service.approvers.is_left_to_its_user, pending))

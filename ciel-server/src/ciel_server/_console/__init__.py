@@ -8,7 +8,7 @@ elements that are marked `data-live`. Forms are posted to the API as JSON.
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from ciel_server._console import chat, inbox, runs, tools, usage
+from ciel_server._console import chat, connections, inbox, runs, tools, usage
 from ciel_server._console.assets import serve_asset
 from ciel_server._console.visit import Visit, endpoint, error_page
 from ciel_server._pages import Pages
@@ -27,6 +27,10 @@ def routes(pages: Pages) -> list[BaseRoute]:
         "/runs/{id}": runs.show_one,
         "/usage": usage.show,
         "/tools": tools.show,
+        "/connections": connections.show,
+        "/connect/{name}": connections.begin,
+        "/connect/{name}/callback": connections.finish,
+        "/connect/{name}/done": connections.show_done,
     }
     return [
         *(Route(path, endpoint(pages, view)) for path, view in views.items()),

@@ -1,7 +1,6 @@
 """How numbers, times and untrusted values are written on a page."""
 
 import json
-import re
 import unicodedata
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -9,7 +8,6 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-_SIGN_IN_PATH = re.compile(r"/connect(/[\w-][\w.-]*)+(\?[\w.~%&=+-]*)?", re.ASCII)
 _INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
@@ -75,12 +73,6 @@ def moment(time: str, style: str = "relative") -> Markup:
 def is_soon(time: str) -> bool:
     """Whether a time is less than an hour away."""
     return datetime.fromisoformat(time) - datetime.now(UTC) < timedelta(hours=1)
-
-
-def sign_in_path(data: Any) -> str | None:
-    """Return where a call that waits for a sign-in leads, if that is one of this server's pages."""
-    url = data.get("url") if isinstance(data, dict) else None
-    return url if isinstance(url, str) and _SIGN_IN_PATH.fullmatch(url) else None
 
 
 def as_text(value: Any, indent: int | None = 2) -> str:

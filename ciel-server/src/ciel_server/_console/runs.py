@@ -13,7 +13,7 @@ from ciel_server._refusals import Refusal
 Step = Mapping[str, Any]
 
 _FILTERS = ("status", "user", "session_id", "since", "until")
-_UNFINISHED = ("approval_pending", "result_pending", "in_progress", "running")
+_UNFINISHED = ("approval_pending", "sign_in_pending", "result_pending", "in_progress", "running")
 _LONGEST_DRAWN_PAUSE_MS = 1000
 _THINNEST_BAR = 1.0  # In percent of the timeline.
 

@@ -26,7 +26,6 @@ _environment.filters.update(
     number=formats.number,
     plural=formats.plural,
     short_number=formats.short_number,
-    sign_in_path=formats.sign_in_path,
     size=formats.size,
     type_name=forms.type_name,
 )

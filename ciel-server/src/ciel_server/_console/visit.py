@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
+from urllib.parse import urlencode
 
 import attrs
 from starlette.requests import Request
@@ -12,6 +13,7 @@ from ciel_server._console.templating import address, render
 from ciel_server._pages import Pages
 from ciel_server._refusals import Refusal, refusal_for
 
+AGAIN = "ciel_again"  # It marks a request that only seems to come from this site.
 _MOST_COUNTED = 50  # The number beside "Inbox" stops here.
 
 
@@ -67,12 +69,32 @@ def endpoint(
             if request.method == "POST":  # A script sent it, and reads the refusal as JSON.
                 raise
             return error_page(base, refusal_for(error))
+        if _may_lack_its_cookie(request):
+            return _ask_again(request, base)
         has_failed = request.query_params.get("sign_in") == "failed"
         return render(
             "sign_in.html", base, 401, has_sign_in=pages.has_sign_in, has_failed=has_failed
         )
 
     return respond
+
+
+def _may_lack_its_cookie(request: Request) -> bool:
+    """A browser keeps a host's SameSite=Strict cookie from a link or redirect of another site."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    return (
+        path.startswith("/connect/")
+        and request.headers.get("sec-fetch-site") in (None, "cross-site")
+        and AGAIN not in request.query_params
+    )
+
+
+def _ask_again(request: Request, base: str) -> Response:
+    """Have the browser repeat the request from a page of this site, once."""
+    query = urlencode([*request.query_params.multi_items(), (AGAIN, "1")])
+    page = render("sign_in.html", base, 401, has_sign_in=False, has_failed=False)
+    page.headers["Refresh"] = f"0; url=?{query}"
+    return page
 
 
 def error_page(base: str, refusal: Refusal) -> Response:

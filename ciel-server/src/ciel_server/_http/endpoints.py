@@ -72,7 +72,8 @@ class Endpoint:
         # A host's mount path may have parameters of its own.
         arguments: dict[str, Any] = {name: ids[name] for name in re.findall(r"{(\w+)}", self.path)}
         for name, value in arguments.items():
-            if len(value) > LONGEST_ID or not re.fullmatch(ID_PATTERN, value):
+            is_id = len(value) <= LONGEST_ID and re.fullmatch(ID_PATTERN, value)
+            if not is_id and name != "name":  # A connection's name is any text.
                 raise not_found(name.removesuffix("_id"))
         if self.query:
             given = {name: value for name, value in query.items() if value != ""}

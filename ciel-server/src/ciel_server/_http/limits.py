@@ -11,6 +11,7 @@ from ciel_server._refusals import Refusal
 from ciel_server._settings import Limits
 
 _MINUTE = 60
+_SIGN_INS_PER_MINUTE = 30
 
 
 class Rate:
@@ -61,6 +62,7 @@ class Limiter:
     def __init__(self, limits: Limits) -> None:
         self.request_rate = Rate(limits.requests_per_minute, "requests")
         self.message_rate = Rate(limits.messages_per_minute, "messages")
+        self.sign_in_rate = Rate(_SIGN_INS_PER_MINUTE, "requests to sign in")
         self.byte_rate = Rate(limits.bytes_per_minute, "bytes")
         self.requests = Capacity("requests in flight", limits.requests_per_caller)
         self.streams = Capacity(

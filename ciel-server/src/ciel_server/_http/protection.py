@@ -4,6 +4,7 @@ import ipaddress
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -32,11 +33,17 @@ _HEADERS = {
 }
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d{1,5})?", re.ASCII)
 _READS = ("GET", "HEAD", "OPTIONS")
+_CALLBACK = re.compile(r".*/connect/[^/]+/callback")
 
 
 def base_of(request: Request) -> str:
     """Return the path under which the app is mounted, without a trailing slash."""
     return str(request.scope.get("root_path", "")).rstrip("/")
+
+
+def is_callback(scope: Scope) -> bool:
+    """Tell whether a provider sends a user back with this request, whose query is then secret."""
+    return scope["method"] == "GET" and _CALLBACK.fullmatch(scope["path"]) is not None
 
 
 class Protected:
@@ -47,7 +54,9 @@ class Protected:
     ) -> None:
         self._routes = routes
         self._error_page = error_page
-        self._hosts = settings.allowed_hosts
+        self._hosts = [*settings.allowed_hosts]
+        if settings.public_url:
+            self._hosts.append(urlsplit(settings.public_url).hostname or "")
         origins = [re.escape(origin).replace(r"\*", r"\d+") for origin in settings.allowed_origins]
         self._origins = re.compile("|".join(origins) or "(?!)", re.IGNORECASE)
         self._app: ASGIApp = self._check_and_route
@@ -71,6 +80,8 @@ class Protected:
             nonlocal has_started
             if message["type"] == "http.response.start":
                 has_started, own = True, list(message.get("headers", ()))
+                if is_callback(scope):  # Even the page's own files would get the code as referrer.
+                    own.append((b"referrer-policy", b"no-referrer"))
                 names = {name for name, _ in own}
                 added = [header for header in _HEADERS.items() if header[0] not in names]
                 message = {**message, "headers": own + added}
@@ -102,7 +113,7 @@ class Protected:
                 400, "This host name is not served. Add it to allowed_hosts under [server]."
             )
         origin = headers.get("origin")
-        if origin is not None and self._origins.fullmatch(origin):
+        if (origin is not None and self._origins.fullmatch(origin)) or is_callback(scope):
             is_foreign = False
         elif site := headers.get("sec-fetch-site"):
             # A link from another site may open a page, but its scripts and forms may do nothing.

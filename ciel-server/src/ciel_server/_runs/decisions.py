@@ -1,4 +1,4 @@
-"""Deciding an approval or a deferred result on behalf of a caller."""
+"""Deciding an approval, a sign-in or a deferred result on behalf of a caller."""
 
 import re
 from collections.abc import Mapping
@@ -41,16 +41,20 @@ class Decisions:
 
     async def tool_of(self, approval: Approval) -> Tool | None:
         """Return the tool whatever the approver's own roles are, since the requester calls it."""
-        tools = await self._toolbox.aall_tools(tenant_id=approval.tenant_id)
+        tools = await self._toolbox.aall_tools(tenant_id=approval.tenant_id, user=approval.user)
         return next((tool for tool in tools if tool.name == approval.tool), None)
 
     async def check(self, caller: ciel.Caller, approval: Approval, decision: Decision) -> None:
         if not self._approvers.may_decide(caller, approval):
             raise Refusal(403, "You may not decide this. It waits for somebody who may.")
+        if decision.action != "deny" and approval.kind == "sign_in":
+            raise Refusal(409, "This call waits for a sign-in. Open its link, or decline it.")
         if decision.action == "approve" and approval.kind != "approval":
             raise Refusal(409, "This call waits for a result, not for approval. Complete it.")
         if decision.action == "complete" and approval.kind != "result":
             raise Refusal(409, "This call waits for approval, not for a result.")
+        if decision.arguments and not self._approvers.may_edit(caller, approval):
+            raise Refusal(403, "You may approve this call only as it is. Deny it, and ask again.")
         if decision.arguments and approval.status == "pending":
             await self._check_edit(approval, decision.arguments)
 
@@ -86,7 +90,7 @@ class Decisions:
     async def _check_edit(self, approval: Approval, arguments: Mapping[str, Any]) -> None:
         """Refuse a bad edit now, because a decision cannot be taken back."""
         if (tool := await self.tool_of(approval)) is None:
-            if await self._toolbox.afaults(tenant_id=approval.tenant_id):
+            if await self._toolbox.afaults(tenant_id=approval.tenant_id, user=approval.user):
                 raise Refusal(409, "A toolset is out of reach, so an edit cannot be checked now.")
             _check_types(approval.arguments, arguments)
             return

@@ -114,7 +114,7 @@ class Transcript:
                 approval = await self._ledger.aapproval(id, tenant_id=tenant_id)
                 if approval.user == turn.user:
                     found.append(approval)
-        turn.take_approvals(found[::-1])
+        turn.take_approvals(sorted(found, key=lambda each: (each.requested_at, each.id)))
 
     async def note_failure(self, turn: Turn, error: Refusal, *, is_final: bool) -> None:
         key, version = (turn.tenant_id, turn.run_id), -1

@@ -24,7 +24,7 @@ from ciel_server._refusals import Refusal, without_exception
 METADATA_KEY = "ciel.server"
 PROMPT_SUFFIX = "-prompt"
 
-_WAITING = ("approval_pending", "result_pending", "in_progress")
+_WAITING = ("approval_pending", "sign_in_pending", "result_pending", "in_progress")
 _UNFINISHED = ("running", "waiting", "interrupted")
 
 Conversation = tuple[str | None, str | None, str | None]  # A tenant, a user and a session.
@@ -70,8 +70,9 @@ class Call:
 
     def take(self, result: ciel.ToolResult) -> None:
         self.result, self.tool, self.progress = result, result.name or self.tool, None
+        own = [result.metadata.get(key) for key in ("sign_in_id", "approval_id", "result_id")]
         nested = [call["id"] for call in result.metadata.get("pending", ())]
-        for id in [result.metadata.get("approval_id"), result.metadata.get("result_id"), *nested]:
+        for id in [*own, *nested]:
             self.add_approval(id)
 
     def add_approval(self, id: str | None) -> None:
@@ -85,7 +86,7 @@ class Turn:
 
     Attributes:
         note: What the server wrote in the run's metadata, if it began the run.
-        awaited: The ids of the approvals and results that it waits for.
+        awaited: The ids of the approvals, sign-ins and results that it waits for.
         is_local: A task of this process keeps this very object up to date, until it is at rest.
     """
 
@@ -154,10 +155,15 @@ class Turn:
         return {each.id for _, each in self.open_approvals() if each.status != "pending"}
 
     def take_approvals(self, approvals: list[Approval]) -> None:
+        """Take the run's entries in the inbox, oldest first."""
         for approval in approvals:
             self.approvals[approval.id] = approval
             if call := self._calls_by_id.get(approval.tool_call_id or ""):
                 call.add_approval(approval.id)
+        # A stored result names only the latest entry, and a sign-in may have come before it.
+        places = {approval.id: place for place, approval in enumerate(approvals)}
+        for call in self.calls:
+            call.approval_ids.sort(key=lambda id: places.get(id, len(places)))
 
     def read(self, state: RunState) -> None:
         """Take the parts from a stored run, and keep what only a live one has."""
@@ -171,7 +177,9 @@ class Turn:
                     self.parts.append(reasoning[self._step])
                 self._take_reply(message)
                 for call in message.tool_calls:
-                    self._add_call(call).calls = getattr(earlier.get(call.id), "calls", [])
+                    added = self._add_call(call)
+                    if before := earlier.get(call.id):
+                        added.calls, added.approval_ids = before.calls, before.approval_ids
         self._take_results([*state.results, *filter(None, state.answers)])
         pending = state.to_response().pending if state.status == "waiting" else []
         self.awaited = [call.id for call in pending]
