@@ -90,7 +90,7 @@ class Activities:
         return await self._next_step(state)
 
     async def _ask(self, job: Job, state: RunState) -> RunState:
-        faults = await self._toolbox.afaults(tenant_id=job.tenant_id)
+        faults = await self._faults_of(state)
         try:
             async with self._turns.kept_after(state):
                 reply = await self._steps.ask(state)
@@ -106,8 +106,8 @@ class Activities:
         while positions := await self._startable_here(state, batch):
             if await self.turn_watcher.must_wait(state):
                 return Step("full")
-            faults = await self._toolbox.afaults(tenant_id=job.tenant_id)
-            with self._guard.checking(job.run_id, await self._served_calls(job, faults)):
+            faults = await self._faults_of(state)
+            with self._guard.checking(job.run_id, await self._served_calls(state, faults)):
                 async with self._turns.kept_after(state):
                     if job.delay.call_seconds < self._settings.outage_seconds:
                         results = await self._call_or_postpone(state, positions, faults)
@@ -180,14 +180,24 @@ class Activities:
 
     async def _tools_of_calls(self, state: RunState) -> list[Tool | None]:
         """Return each call's tool whatever the run's roles, which may change before it starts."""
-        tools = await self._toolbox.aall_tools(tenant_id=state.info.tenant_id)
-        by_name = {tool.spec.wire_name: tool for tool in tools}
+        by_name = {tool.spec.wire_name: tool for tool in await self._tools_of(state)}
+        if any(call.name not in by_name for call in state.calls):
+            # A call of `connect_TOOLSET` goes on when its user has the toolset's own tools instead.
+            signed_out = await self._toolbox.aall_tools(tenant_id=state.info.tenant_id)
+            by_name = {tool.spec.wire_name: tool for tool in signed_out} | by_name
         return [by_name.get(call.name) for call in state.calls]
 
-    async def _served_calls(self, job: Job, faults: Mapping[str, str]) -> IsServed:
+    async def _tools_of(self, state: RunState) -> list[Tool]:
+        """A toolset that is listed with an access token has other tools for each user."""
+        return await self._toolbox.aall_tools(tenant_id=state.info.tenant_id, user=state.info.user)
+
+    async def _faults_of(self, state: RunState) -> Mapping[str, str]:
+        return await self._toolbox.afaults(tenant_id=state.info.tenant_id, user=state.info.user)
+
+    async def _served_calls(self, state: RunState, faults: Mapping[str, str]) -> IsServed:
         """A tool that only a sub-agent has runs where that agent does, unless it is routed."""
         is_routing = bool(self._settings.queues)
-        tools = await self._toolbox.aall_tools(tenant_id=job.tenant_id) if is_routing else []
+        tools = await self._tools_of(state) if is_routing else []
         own = {tool.name for tool in tools}
 
         def is_served(call: ciel.Call) -> bool:

@@ -1,4 +1,4 @@
-"""Watching the ledger for decisions and results, so that one by any process wakes its runs."""
+"""Watching the ledger for decisions, sign-ins and results, so that each wakes its runs."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ class Step:
 
     - `ask`: Ask the model.
     - `call`: Start the `batches`.
-    - `wait`: A decision or a result must come. Check again after `seconds` at the latest.
+    - `wait`: A decision, a sign-in or a result must come. Check again within `seconds`.
     - `retry`: Some calls cannot be made at the moment. Try them again after a pause.
     - `end`: The run has ended.
 

@@ -19,6 +19,7 @@ from ciel_temporal._stops import has_ended, is_cancelled, with_cancellation, wit
 Change = Callable[[RunState], RunState | None]
 
 _KEEP_SECONDS = 30
+_PENDING = ("approval_pending", "sign_in_pending", "result_pending")
 
 
 class StoredRuns:
@@ -136,14 +137,14 @@ def _is_held_up(result: ciel.ToolResult) -> bool:
 def reopen(state: RunState) -> RunState | None:
     """Return a waiting run with its waiting calls open again, or None for any other run.
 
-    The core lets a call in `reopened` outwait any outage, to protect its approval or its deferred
-    result. So only such a call is listed there, and the others wait for `outage_seconds`.
+    The core lets a call in `reopened` outwait any outage, to protect what a person has done for
+    it. So only a pending call is listed there, and the others wait for `outage_seconds`.
     """
     if state.status != "waiting":
         return None
     reopened = set(state.reopened)
     for place, answer in enumerate(state.answers):
-        if answer and answer.error_kind in ("approval_pending", "result_pending"):
+        if answer and answer.error_kind in _PENDING:
             reopened.add(place)
     return attrs.evolve(resumed(state), reopened=tuple(sorted(reopened)))
 
