@@ -57,7 +57,8 @@ class PydanticAI:
         if parts[0].part_kind == "user-prompt":
             calls = enumerate(json.loads(parts[0].content))
             return ModelResponse([ToolCallPart(*call, f"c{n}") for n, call in calls])
-        results = {part.tool_call_id: part.content for part in parts}
+        # Pydantic AI adds a part of its own when the tools have changed.
+        results = {p.tool_call_id: p.content for p in parts if p.part_kind != "user-prompt"}
         return ModelResponse([TextPart(json.dumps([results[id] for id in sorted(results)]))])
 
     def start(self, *calls, caller=ANA, after=None):

@@ -14,7 +14,9 @@ import pytest
 import ciel
 import ciel_bridges
 from ciel_ledger import Ledger, LedgerError
+from support_accounts import STRANGER, Accounts
 from support_bridges import PATIENCE, need
+from support_oauth import Provider
 from support_pausing import AGENTS, ANA, LangChain, OpenAIAgents, PydanticAI
 
 pytestmark = pytest.mark.slow
@@ -477,3 +479,73 @@ def test_going_back_to_the_interrupted_checkpoint_pays_once(graph, ledger):
     resume_graph(graph, True)
     resume_graph(graph, True, checkpoint)
     assert (paid(), inbox(ledger)) == (["acme:7:4900"], [])
+
+
+@pytest.fixture(scope="module")
+def provider():
+    with Provider() as provider:
+        yield provider
+
+
+@pytest.fixture
+def accounts(provider, tmp_path):
+    """It has a `toolbox` with the guard on, and that toolbox's `ledger`."""
+    accounts = Accounts(provider)
+    config = accounts.config(f"sqlite:///{tmp_path}/ciel.db") | {"tenants": {"acme": {}}}
+    with ciel.Toolbox(tools=accounts.tools, toolsets=[accounts.desk], config=config) as toolbox:
+        accounts.toolbox, accounts.ledger = toolbox, toolbox.plugins.ask_one("ciel_run_store")
+        yield accounts
+
+
+@pytest.mark.parametrize("framework", AGENTS)
+def test_a_sign_in_pauses_and_is_no_approval(framework, accounts):
+    agent = framework(accounts.toolbox)
+    first = agent.start(("close_deal", {"deal": 7}))
+    [call] = first.pending
+    assert (call["kind"], call["data"]) == ("sign_in", {"connection": "crm"})
+    forged = agent.resume(first)
+    assert forged.pending == [call]
+
+    accounts.sign_in(accounts.toolbox, tenant_id="acme", user="ana")
+    second = agent.resume(forged)
+    assert ([call["kind"] for call in second.pending], accounts.done) == (["approval"], [])
+    approve(accounts.ledger, second)
+    assert [agent.resume(step).read for step in (second, first)] == [["closed"]] * 2
+    assert accounts.done == [("ana", 7)]
+
+
+@pytest.mark.parametrize("framework", AGENTS)
+@pytest.mark.parametrize("has_signed_in", [False, True])
+def test_a_rejection_ends_a_sign_in(framework, accounts, has_signed_in):
+    agent = framework(accounts.toolbox)
+    paused = agent.start(("whoami", {}))
+    if has_signed_in:
+        accounts.sign_in(accounts.toolbox, tenant_id="acme", user="ana")
+    assert "Not now." in agent.resume(paused, reject="Not now.").read[0]
+    assert inbox(accounts.ledger) == []
+
+
+@pytest.mark.parametrize("framework", AGENTS)
+def test_a_toolsets_sign_in_is_resumed_though_its_tool_has_gone(framework, accounts):
+    agent = framework(accounts.toolbox)
+    paused = agent.start(("connect_desk", {}))
+    accounts.sign_in(accounts.toolbox, tenant_id="acme", user="ana")
+    assert "is signed in" in agent.resume(paused).read[0]
+    if framework is not OpenAIAgents:  # Its list is fixed, and has only a fixed user's tools.
+        assert agent.start(("deals_of_ana", {})).read == ["no deals"]
+    else:
+        tools = ciel_bridges.for_openai_agents(accounts.toolbox, tenant_id="acme", user="ana")
+        assert "deals_of_ana" in [tool.name for tool in tools]
+
+
+@pytest.mark.parametrize("framework", AGENTS)
+def test_a_concern_pauses_a_tool_that_needs_no_approval(framework, accounts):
+    agent = framework(accounts.toolbox)
+    # The prompt names both addresses, but it is the framework's, so only the known one passes.
+    paused = agent.start(("mail", {"to": "bob@acme.com"}), ("mail", {"to": STRANGER}))
+    [call] = agent.resume(paused).pending
+    assert (call["kind"], STRANGER in call["concerns"][0]) == ("approval", True)
+    assert accounts.done == [("bob@acme.com", "mail")]
+    approve(accounts.ledger, paused)
+    assert agent.resume(paused).read == ["sent", "sent"]
+    assert len(accounts.done) == 2

@@ -19,6 +19,7 @@ from ciel_bridges._frameworks.adapter import (
     parameters_of,
 )
 from ciel_bridges._frameworks.langchain_pausing import PausingCall
+from ciel_bridges._frameworks.pausing import SIGN_IN_PREFIX, is_sign_in_tool
 from ciel_bridges._results import text_of
 
 
@@ -158,6 +159,10 @@ def _block(media: ciel.Media) -> dict[str, str]:
     }
 
 
+def _may_be_sign_in(request: ToolCallRequest) -> bool:
+    return request.tool is None and request.tool_call["name"].startswith(SIGN_IN_PREFIX)
+
+
 class CielMiddleware(AgentMiddleware[Any, Any]):
     """Adds the tools of the run's caller to each model request, and runs their calls."""
 
@@ -175,13 +180,20 @@ class CielMiddleware(AgentMiddleware[Any, Any]):
         return await handler(self._with_tools(request, tools))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        tools = self._adapter.toolbox.tools(**self._adapter.listing_options(get_runtime()))
+        toolbox, caller = self._adapter.toolbox, self._adapter.listing_options(get_runtime())
+        tools = toolbox.tools(**caller)
+        if _may_be_sign_in(request):
+            tools += filter(is_sign_in_tool, toolbox.all_tools(tenant_id=caller["tenant_id"]))
         return handler(self._with_called_tool(request, tools))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[..., Awaitable[Any]]
     ) -> Any:
-        tools = await self._adapter.toolbox.atools(**self._adapter.listing_options(get_runtime()))
+        toolbox, caller = self._adapter.toolbox, self._adapter.listing_options(get_runtime())
+        tools = await toolbox.atools(**caller)
+        if _may_be_sign_in(request):
+            signed_out = await toolbox.aall_tools(tenant_id=caller["tenant_id"])
+            tools += filter(is_sign_in_tool, signed_out)
         return await handler(self._with_called_tool(request, tools))
 
     def _with_tools(self, request: ModelRequest[Any], tools: list[Tool]) -> ModelRequest[Any]:

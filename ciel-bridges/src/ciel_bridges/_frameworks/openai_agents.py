@@ -19,6 +19,7 @@ import ciel
 from ciel.runtime import Tool, ToolSpec
 from ciel_bridges._frameworks.adapter import Adapter, RolesOption, TextOption, parameters_of
 from ciel_bridges._frameworks.openai_pausing import pausing_tool
+from ciel_bridges._frameworks.pausing import is_sign_in_tool
 from ciel_bridges._results import text_of
 
 
@@ -44,7 +45,10 @@ def for_openai_agents(
     adapter = Adapter(toolbox, tenant_id, user, session_id, roles, deps, pause)
     distinct: dict[str, list[Tool]] = {}
     for tenant in _tenants(toolbox, tenants) if callable(tenant_id) else [tenant_id]:
-        for tool in toolbox.all_tools(tenant_id=tenant):
+        tools = toolbox.all_tools(tenant_id=tenant)
+        if isinstance(user, str):
+            tools += toolbox.all_tools(tenant_id=tenant, user=user)
+        for tool in tools:
             namesakes = distinct.setdefault(tool.name, [])
             if all(tool.spec != other.spec for other in namesakes):
                 namesakes.append(tool)
@@ -84,8 +88,14 @@ class _SharedListings:
         return await asyncio.shield(listing)
 
     async def _list(self, run: RunContextWrapper[Any]) -> dict[str, ToolSpec]:
-        specs = await self._adapter.toolbox.aspecs(**self._adapter.listing_options(run))
-        return {spec.name: spec for spec in specs}
+        toolbox, caller = self._adapter.toolbox, self._adapter.listing_options(run)
+        tools = await toolbox.atools(**caller)
+        if self._adapter.pause:
+            # The SDK leaves a run paused for good if the tool of its call is no longer enabled.
+            toolsets = {tool.toolset for tool in tools}
+            signed_out = await toolbox.aall_tools(tenant_id=caller["tenant_id"])
+            tools += [t for t in signed_out if is_sign_in_tool(t) and t.toolset in toolsets]
+        return {tool.name: tool.spec for tool in tools}
 
 
 def _function_tool(tool: Tool, adapter: Adapter, listings: _SharedListings) -> FunctionTool:

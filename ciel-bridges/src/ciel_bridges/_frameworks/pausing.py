@@ -2,8 +2,8 @@
 
 1. Each call has an idempotency key that is made from the framework's saved state. A resume repeats
    the call under that key, so the ledger runs it at most once.
-2. Only the ledger can approve a call. An approval in the framework means "ask the ledger again",
-   because its saved state and its answers often come from a client.
+2. Only the ledger can approve a call or end its wait for a sign-in. An approval in the framework
+   means "ask the ledger again", because its saved state and its answers often come from a client.
 3. A rejection in the framework stands, and withdraws what the call has left in the inbox.
 """
 
@@ -13,11 +13,12 @@ from typing import Any
 import attrs
 
 import ciel
-from ciel.runtime import pending_calls
+from ciel.runtime import Tool, pending_calls
 from ciel_bridges._frameworks.adapter import CallOptions
 
-_WAITING = ("approval_pending", "result_pending")
+_WAITING = ("approval_pending", "sign_in_pending", "result_pending")
 _MOST_RECORDS = 1000
+SIGN_IN_PREFIX = "connect_"
 # With this prefix, the ledger lets a repeated call join the waiting approval of its session.
 _MADE_BY_MODEL = "ciel-model"
 
@@ -25,6 +26,15 @@ _MADE_BY_MODEL = "ciel-model"
 def key_of(*parts: object, under: str = _MADE_BY_MODEL) -> str:
     """Saved runs find their approvals by this key, so its recipe must never change."""
     return f"{under}-{hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]}"
+
+
+def is_sign_in_tool(tool: Tool) -> bool:
+    """Tell whether a tool stands for a toolset's own until its user has signed in.
+
+    Its call is resumed when it is no longer on offer, and a framework then needs it all the same.
+    """
+    toolset = tool.toolset
+    return bool(toolset and toolset.discover and tool.name == SIGN_IN_PREFIX + toolset.name)
 
 
 def pause_data(result: ciel.ToolResult) -> dict[str, Any]:

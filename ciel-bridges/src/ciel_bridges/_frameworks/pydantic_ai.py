@@ -43,9 +43,11 @@ class CielToolset(AbstractToolset[Any]):
         return None
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = []
         if self._adapter.pause:
             await pydantic_pausing.close_rejected_calls(self._adapter, ctx)
-        tools = await self._adapter.toolbox.atools(**self._adapter.listing_options(ctx))
+            tools = await pydantic_pausing.awaited_sign_in_tools(self._adapter, ctx)
+        tools += await self._adapter.toolbox.atools(**self._adapter.listing_options(ctx))
         return {
             tool.spec.wire_name: ToolsetTool(
                 toolset=self,

@@ -1,7 +1,7 @@
 """Pausing a run of Pydantic AI while a call waits.
 
-A deferred result also pauses as an approval. With `CallDeferred`, whoever resumes the run would
-supply the result, and the ledger would never hear of it.
+A sign-in and a deferred result also pause as an approval, and their `kind` tells them apart. With
+`CallDeferred`, whoever resumes the run would supply the result, and the ledger would never hear it.
 """
 
 import uuid
@@ -20,6 +20,7 @@ from pydantic_ai import (
 )
 
 import ciel
+from ciel.runtime import Tool
 from ciel_bridges._frameworks import pausing
 from ciel_bridges._frameworks.adapter import Adapter
 
@@ -71,6 +72,20 @@ async def close_rejected_calls(adapter: Adapter, ctx: RunContext[Any]) -> None:
                 **caller,
             )
             part.content, part.outcome = result.text, "failed" if result.error else "success"
+
+
+async def awaited_sign_in_tools(adapter: Adapter, ctx: RunContext[Any]) -> list[Tool]:
+    """Return the tools like `connect_crm` whose calls are being resumed."""
+    names, answered = set(), set[str | None]()
+    for message in reversed(ctx.messages):
+        if isinstance(message, ModelResponse):
+            names = {c.tool_name for c in message.tool_calls if c.tool_call_id not in answered}
+            break
+        answered |= {getattr(part, "tool_call_id", None) for part in message.parts}
+    if not any(name.startswith(pausing.SIGN_IN_PREFIX) for name in names):
+        return []
+    tools = await adapter.toolbox.aall_tools(tenant_id=adapter.listing_options(ctx)["tenant_id"])
+    return [t for t in tools if t.spec.wire_name in names and pausing.is_sign_in_tool(t)]
 
 
 def _find_call(ctx: RunContext[Any], id: str | None) -> tuple[ModelResponse, ToolCallPart] | None:
