@@ -67,6 +67,45 @@ def test_with_the_ledger_an_approval_waits(cli, tools, model, write):
     assert not Path("refunded-7").exists()
 
 
+ACCOUNT_TOOLS = """
+    from typing import Annotated
+    import ciel
+
+    @ciel.tool(read_only=True)
+    def whoami(token: Annotated[str, ciel.Connection("crm")]): ...
+
+    @ciel.tool(targets=["to"])
+    def mail(to: str): ...
+"""
+
+
+def test_a_sign_in_and_a_concern_say_what_to_do(cli, model, write):
+    write(
+        "ciel.toml",
+        f"""
+        [guard]
+        [ledger]
+        token_keys = ["{"k" * 32}"]
+        [connections.crm]
+        authorize_url = "http://127.0.0.1/authorize"
+        token_url = "http://127.0.0.1/token"
+        client_id = "desk"
+        """,
+    )
+    options = "--tools", write("mine.py", ACCOUNT_TOOLS), "--tenant", "acme", "--user", "Ana B"
+    advice = "Sign in with: ciel connect crm --tenant acme --user 'Ana B'\n"
+    concern = "! The target 'x@other.example' in 'to' is not in the user's own messages"
+    assert advice in cli("call", "whoami", *options, code=3).stderr
+    assert concern in cli("call", "mail", "to=x@other.example", *options, code=3).stderr
+
+    script = '[tool_call("whoami"), tool_call("whoami"), tool_call("mail", to="x@other.example")]'
+    shown = cli("run", "Go", *options, *model(script), code=3).stderr
+    assert (shown.count(advice), concern in shown) == (1, True)
+    assert "whoami {}  (a sign-in to crm)" in shown
+    assert "Decide with `ciel approvals`, then: ciel resume" in shown
+    assert advice in cli("chat", *options, *model(script), input="Go\n", code=3).stderr
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_chat_remembers_until_it_is_cleared(cli, model, encoding):
     typed = "one\r\n\ntwo\n/clear\nthree\n/exit\nfour\n".encode(encoding)

@@ -55,10 +55,12 @@ def test_chat_goes_on_after_ctrl_c_and_after_an_error(terminal, tools, model):
     assert not Path("refunded-1").exists()
 
 
-def test_text_of_models_and_tools_stays_text(terminal, tools, model):
+def test_text_of_models_and_tools_stays_text(terminal, tools, model, write):
+    write("ciel.toml", '[guard]\nknown = []\ntargets = { refund = ["order"], echo = [] }')
     text = "[bold]\x1b]0;title\x07\x1b[2J\x9b2J\r\u202e"
     calls = f'tool_call("echo", text={text!r}), tool_call("refund", order={text!r})'
     screen = terminal("run", "Go", *tools, *model(f"[{calls}, tool_call({text!r})], {text!r}"))
+    screen.expect("\n  ! The target ")
     screen.expect("[y/N] ")
     screen.type("n\n")
     assert screen.finish() == 0

@@ -23,7 +23,7 @@ import ciel
 from ciel.events import CallFinished, CallProgress, CallStarted, TextDelta
 from ciel.runtime import run_sync
 from ciel_cli._output import as_json, columns, escape_controls, note, one_line
-from ciel_cli._response import show_result
+from ciel_cli._response import show_concerns, show_result
 
 T = TypeVar("T")
 
@@ -152,6 +152,7 @@ def _ask(call: ciel.Call) -> ciel.Decision:
     note(one_line(f"{call.name} needs approval{tenant}:"), fg="yellow", bold=True)
     for name, value in call.masked_arguments.items():
         note(f"  {one_line(name)} = {as_json(value)}")
+    show_concerns(call.concerns)
     _forget_typed_ahead()
     note("Run it? [y/N] ", nl=False)
     answer = _typed_line()

@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Iterable
 from datetime import timedelta
 
+import click
+
 import ciel
 from ciel.runtime import PendingCall
 from ciel_cli import _exits
@@ -14,8 +16,12 @@ from ciel_cli._faults import show_faults
 from ciel_cli._output import as_json, columns, note, one_line, print_json, print_text
 from ciel_cli._setup import options_given
 
-WAITING_KINDS = ("approval_pending", "result_pending")
+WAITING_KINDS = ("approval_pending", "sign_in_pending", "result_pending")
 
+_HOW_TO_ANSWER = {
+    "approval": "decide with `ciel approvals`",
+    "result": "supply a result with `ciel approvals complete`",
+}
 _ENDINGS = {
     "max_turns": "Stopped: the model was still calling tools at the limit of turns.",
     "truncated": "Stopped: the reply was cut off at the model's token limit.",
@@ -60,22 +66,45 @@ def show_result(result: ciel.ToolResult, indent: str = "") -> None:
 def show_pending(calls: Iterable[PendingCall]) -> None:
     for call in calls:
         line = f"  {call.id}  {one_line(call.tool)} {as_json(dict(call.arguments))}"
-        note(f"{line}  (its result; {as_json(call.data)})" if call.kind == "result" else line)
+        if call.kind == "result":
+            line += f"  (its result; {as_json(call.data)})"
+        elif call.kind == "sign_in":
+            line += f"  (a sign-in to {one_line(call.data['connection'])})"
+        note(line)
+        show_concerns(call.concerns, "    ")
+
+
+def show_concerns(concerns: Iterable[str], indent: str = "  ") -> None:
+    """Show each concern whole and on one line, so that a value in it cannot pose as another."""
+    for concern in concerns:
+        note(f"{indent}! {one_line(concern)}", fg="yellow")
+
+
+def sign_in_advice(calls: Iterable[PendingCall]) -> list[str]:
+    """Say how to sign in, once for each connection that these calls wait for."""
+    names = dict.fromkeys(call.data["connection"] for call in calls if call.kind == "sign_in")
+    return [f"Sign in with: {_connect_command(name)}" for name in names]
 
 
 def show_ending(response: ciel.AgentResponse) -> None:
     if response.status == "waiting":
-        if not response.pending:
-            reason, advice = ".", "Try again later"
-        elif all(call.kind == "approval" for call in response.pending):
-            reason, advice = " for approval of:", "Decide with `ciel approvals`, then"
-        else:
-            reason, advice = " for:", "Supply a result with `ciel approvals complete`, then"
-        note(f"Run {response.run_id} is waiting{reason}")
-        show_pending(response.pending)
-        note(f"{advice}: {_resume_command(response)}")
+        _show_waiting(response)
     elif response.status in _ENDINGS:
         note(_ENDINGS[response.status], fg="yellow")
+
+
+def _show_waiting(response: ciel.AgentResponse) -> None:
+    kinds = {call.kind for call in response.pending}
+    reason = " for approval of:" if kinds == {"approval"} else " for:" if kinds else "."
+    note(f"Run {response.run_id} is waiting{reason}")
+    show_pending(response.pending)
+    for line in sign_in_advice(response.pending):
+        note(line)
+    if steps := [how for kind, how in _HOW_TO_ANSWER.items() if kind in kinds]:
+        advice = f"{' and '.join(steps)}, then".capitalize()
+    else:
+        advice = "Then" if kinds else "Try again later"
+    note(f"{advice}: {_resume_command(response)}")
 
 
 def show_error(error: Exception) -> None:
@@ -94,6 +123,17 @@ def limit_advice(error: ciel.LimitExceeded, run: ciel.AgentResponse) -> str:
     if error.retry_after is not None:
         when = f"Go on in {timedelta(seconds=math.ceil(error.retry_after))} with"
     return f"The run is stored. {when}: {_resume_command(run)}"
+
+
+def _connect_command(name: str) -> str:
+    """The token must be stored for the same tenant and user, in the same ledger."""
+    context = click.get_current_context(silent=True)
+    given = context.params if context else {}
+    words = ["ciel", "connect", one_line(name)]
+    for option, value in [("--config", "config_path"), ("--tenant", "tenant_id")]:
+        if given.get(value):
+            words += [option, str(given[value])]
+    return shlex.join([*words, "--user", given.get("user") or "USER"])
 
 
 def _resume_command(response: ciel.AgentResponse) -> str:

@@ -23,7 +23,7 @@ from ciel_cli._faults import read_faults, show_faults
 from ciel_cli._input import read_stdin
 from ciel_cli._live import LiveOutput
 from ciel_cli._output import as_json, note, print_json, print_text
-from ciel_cli._response import WAITING_KINDS, show_pending
+from ciel_cli._response import WAITING_KINDS, show_concerns, show_pending, sign_in_advice
 from ciel_cli._setup import Setup, pass_setup
 
 _EXIT_CODES: dict[str | None, int] = {
@@ -32,6 +32,7 @@ _EXIT_CODES: dict[str | None, int] = {
     "invalid_arguments": _exits.MISTAKE,
     **dict.fromkeys(WAITING_KINDS, _exits.WAITING),
 }
+_AWAITED = {"approval": "approval", "sign_in": "a sign-in", "result": "its result"}
 
 
 @click.command()
@@ -105,13 +106,16 @@ def _print(result: ciel.ToolResult) -> None:
         note("The tool has not finished. It waits for:", fg="yellow")
         show_pending(pending)
     elif pending:
-        what = "its result" if pending[0].kind == "result" else "approval"
-        note(f"The call is waiting for {what}. Its id is {pending[0].id}.", fg="yellow")
-        if pending[0].data is not None:
-            note(f"  {as_json(pending[0].data)}")
+        [own] = pending
+        note(f"The call is waiting for {_AWAITED[own.kind]}. Its id is {own.id}.", fg="yellow")
+        show_concerns(own.concerns)
+        if own.kind == "result" and own.data is not None:
+            note(f"  {as_json(own.data)}")
     elif result.error is not None:
         note(result.text, fg="red")
     else:
         print_text(result.text.removesuffix("\n"))
+    for line in sign_in_advice(pending):
+        note(line)
     if result.media:
         note(f"With --json, the result includes {', '.join(map(str, result.media))}.", dim=True)
