@@ -100,7 +100,7 @@ def serve_tenants(kind, count, url):
         for number in range(int(count)):
             result = toolbox.call("getAccounts", tenant_id=f"t{number}")
             assert result.error is None, result.error
-        report(f"{count} tenants")
+        report(f"with {count}")
 
 
 def start_server(spec):

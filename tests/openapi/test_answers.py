@@ -46,7 +46,8 @@ def test_an_errors_status_and_body_reach_the_model_without_secrets(offer, api):
     shop = offer(one(), headers={"X-Api-Key": KEY})
     api.add_json("/x", {"error": f"{KEY} is over its limit"}, status=429, Retry_After="7")
     assert shop.refusal("op") == (
-        'GET /x answered 429 Too Many Requests (Retry-After: 7): {"error": "[secret] is over its limit"}'
+        "GET /x answered 429 Too Many Requests (Retry-After: 7): "
+        '{"error": "[secret] is over its limit"}'
     )
     api.add("/x", b"x" * 3995 + KEY.encode(), status=500)
     assert "key-" not in (error := shop.refusal("op"))

@@ -114,3 +114,12 @@ def test_a_schema_cannot_make_validation_endless(host, api):
     acme = host({})
     assert not is_refused(acme, a="x", b="a" * 50 + "!")
     assert is_refused(acme, c="x")
+
+
+def test_only_a_few_rules_apply_to_each_item_of_a_list(host, api):
+    many = {"type": "integer", "anyOf": [{"const": n} for n in range(3000)]}
+    fields = record(a={"type": "array", "items": many, "uniqueItems": True})
+    api.add_json("/api.json", one(method="post", requestBody=body(fields)))
+    acme = host({})
+    assert not is_refused(acme, a=[-1, -1])
+    assert is_refused(acme, a=["x"])

@@ -116,6 +116,7 @@ def test_a_bad_operation_is_left_out_and_no_ref_is_fetched(offer, api):
     }
     paths = {f"/{n}": {"post": {"operationId": n, **each}} for n, each in operations.items()}
     paths |= {"/../up": {"get": {}}, "/text": {"get": "nonsense"}, "/file": outside}
+    paths["/typo"] = {"gte": {}}
     shop = offer(document(paths, parameters={"loop": {"$ref": "#/components/parameters/loop"}}))
     assert set(tools_of(shop)) == {"good", "partly"}
     for word in (
@@ -128,6 +129,7 @@ def test_a_bad_operation_is_left_out_and_no_ref_is_fetched(offer, api):
         "/file",
     ):
         assert word in fault_of(shop)
+    assert "'gte' in '/typo' is no HTTP method" in fault_of(shop)
     assert "A value is not checked" in fault_of(shop)
     assert api.requests == []
 
@@ -154,6 +156,7 @@ def test_names_and_the_parameters_of_a_path(offer):
         (ref("Tree"), {"kids": [{"kids": []}]}, {"kids": [{"kids": [1]}]}),
         ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 0.5, 0),
         ({"type": "string", "pattern": "([", "required": True, "minLength": "x"}, "a", []),
+        ({"type": "integer", "maximum": "3"}, 3, 4),
         ({"type": "string", "pattern": "^a"}, "a", "b"),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, 1, []),
         (ref("Loop"), 1, []),

@@ -184,8 +184,7 @@ def test_odd_and_clashing_names(offer, api):
     names = ["$top", "ids[]", "ids", "Sent<", "page.size", "id", "response_fields"]
     parameters = [parameter("id", "path"), *map(parameter, names)]
     shop = offer(one("/{id}", "put", parameters=parameters, requestBody=body(record(id={}))))
-    given = dict(id=1, query_id=2, body_id=3, top=4, query_ids=5, ids=6, Sent_lt=7, page_size=8)
-    shop.ok("op", **given)
+    shop.ok("op", id=1, query_id=2, body_id=3, top=4, query_ids=5, ids=6, Sent_lt=7, page_size=8)
     assert unquote(api.last.path) == "/1?$top=4&ids[]=5&ids=6&Sent<=7&page.size=8&id=2"
     assert api.last.body == b'{"id":3}'
 

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from ciel_openapi._reading.limits import DocumentError, check_cpu
 
 _METHODS = ("get", "put", "post", "delete", "options", "head", "patch", "trace", "query")
+_PATH_KEYS = ("summary", "description", "servers", "parameters", "additionalOperations")
 _LONGEST_NAME = 128
 _MOST_HOPS = 32
 _MOST_OPERATIONS = 100_000
@@ -147,6 +148,8 @@ class Document:
             except DocumentError as error:
                 self.faults.append(f"The path {path[:100]!r} is left out: {error}")
                 continue
+            if unknown := [key for key in item if not _is_key_of_a_path(key)]:
+                self.faults.append(f"{unknown[0][:20]!r} in {path[:100]!r} is no HTTP method.")
             usual = {key.upper(): value for key, value in item.items() if key.lower() in _METHODS}
             for method, operation in (as_dict(item.get("additionalOperations")) | usual).items():
                 yield Entry("", method, path, operation, item)
@@ -169,6 +172,10 @@ class Document:
                 is_header = parameter.get("in") == "header" and isinstance(name, str)
                 if is_header and _CREDENTIAL_HEADER.fullmatch(str(name)):
                     yield str(name).lower()
+
+
+def _is_key_of_a_path(key: str) -> bool:
+    return key.lower() in _METHODS or key in _PATH_KEYS or key.lower().startswith("x-")
 
 
 def _is_swagger(root: dict[str, Any]) -> bool:

@@ -20,6 +20,7 @@ from ciel_openapi._reading.schemas import Schema, Schemas
 from ciel_openapi._reading.shortening import Shortener
 from ciel_openapi._reading.signatures import Signature, SignatureBuilder, Supplied
 from ciel_openapi._reading.targets import TargetFinder
+from ciel_openapi._reading.untrusted import quick_checks
 
 _MOST_FAULTS = 20
 _MAX_UNTRUSTED_SCHEMA = 100_000
@@ -146,7 +147,8 @@ class EndpointReader:
         if self._limits.is_trusted:
             full_schema = functools.partial(_with_definitions, self._schemas, whole)
         else:  # With a `$ref`, a short schema can make validation take years.
-            full_schema = self._bounder.fit(whole, may_refer=False)[0].copy
+            bounded, _ = self._bounder.fit(whole, may_refer=False)
+            full_schema = functools.partial(quick_checks, bounded)
         find_targets = self._targets.of_read if signature.is_read else self._targets.of_write
         description = _description(entry, builder.notes)
         targets = find_targets(signature, schema)

@@ -26,7 +26,7 @@ def parse(data: bytes, limits: Limits) -> Any:
         raise DocumentError("it is not text. Give a JSON or YAML file.")
     if re.match(r"\s*<", text):
         raise DocumentError("it is a web page or XML. Give the JSON or YAML file itself.")
-    if re.match(r'\s*\{\s*"', text):
+    if re.match(r'\s*(\{\s*["/]|/[/*])', text):
         return _parse_json(text, limits)
 
     from ciel_openapi._reading.yaml import parse_yaml

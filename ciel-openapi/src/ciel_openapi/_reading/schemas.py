@@ -119,6 +119,8 @@ class Schemas:
         if kind := _type_of(written.get("type")):
             schema["type"] = kind
         for key, value in written.items():
+            if key in _COUNTS or key in _BOUNDS:
+                value = _as_type(value, "number")
             if key == "description" and (text := as_prose(value, MAX_DESCRIPTION)):
                 schema[key] = text
             elif key in _COUNTS and _is_number(value) and value >= 0:
