@@ -299,7 +299,6 @@ def test_client_credentials_need_no_user_and_are_fetched_once(open_host, provide
     (form,) = provider.sent("client_credentials")
     assert (form["scope"], form["audience"]) == ("read", "api")
     provider.expire_all()
-    host.needed_scope = None
     assert host.whoami().data == CLIENT_ID
     host.needed_scope = "write"
     assert host.whoami().data == CLIENT_ID

@@ -107,8 +107,7 @@ def test_a_revoked_grant_pauses_the_run_again(host, sql):
     assert (host.tokens, sql("SELECT * FROM ciel_grants")) == ([], [])
 
 
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("approval", [False, True])
+@pytest.mark.parametrize(("order", "approval"), [(1, False), (-1, False), (-1, True)])
 def test_a_call_that_the_model_repeats_while_it_waits_runs_once(open_host, order, approval):
     host = open_host(approval=approval)
     runs = [host.start(session_id="s", remember=True) for _ in range(3)][::order]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import json
 import math
 import re
@@ -34,6 +35,8 @@ _HEADERS = {
     "Accept-Encoding": "identity",  # A compressed body could unpack to far more than the limit.
     "Content-Type": "application/x-www-form-urlencoded",
 }
+# Loading the certificates takes longer than a request.
+_tls = functools.cache(httpx2.create_ssl_context)
 
 
 class Refused(ciel.ToolError):
@@ -159,7 +162,7 @@ def _client_auth(account: Account, provider: Provider) -> ClientAuth:
 async def _client(provider: Provider) -> AsyncIterator[httpx2.AsyncClient]:
     """No redirect is followed, since it would take the secrets along."""
     if provider.public_only is None:
-        async with httpx2.AsyncClient(timeout=REQUEST_SECONDS) as http:
+        async with httpx2.AsyncClient(timeout=REQUEST_SECONDS, verify=_tls()) as http:
             yield http
     else:
         async with discovery.transport_for(provider.public_only) as transport:
