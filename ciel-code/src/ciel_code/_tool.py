@@ -36,7 +36,7 @@ def _slots(settings: CodeSettings) -> asyncio.Semaphore:
 
 
 def _thread() -> Iterator[ThreadPool]:
-    with contextlib.closing(ThreadPool(1, "ciel-code")) as pool:
+    with contextlib.closing(ThreadPool(1, name="ciel-code")) as pool:
         yield pool
 
 
