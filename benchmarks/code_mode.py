@@ -145,7 +145,7 @@ async def beside_spinners():
             spin = {"code": "while True: pass"}
             calls = [toolbox.acall("run_code", spin, tenant_id="noisy") for _ in range(count)]
             spinners = asyncio.gather(*calls, asyncio.sleep(60))
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(3 if count else 0)
             started = time.perf_counter()
             for _ in range(5000):
                 await toolbox.acall("get_customer", {"id": 1}, tenant_id="calm")

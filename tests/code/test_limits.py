@@ -113,6 +113,7 @@ def test_nothing_is_kept_between_scripts(shop):
 
 
 @on_linux
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_one_tenants_spinning_scripts_leave_room_for_another(shop):
     config = {"tenants": {"acme": {}, "globex": {}}}
@@ -126,6 +127,7 @@ async def test_one_tenants_spinning_scripts_leave_room_for_another(shop):
     spinning = [start(f"await note(text='a')\n{SPIN}", "acme") for _ in range(4)]
     await until(lambda: len(shop.effects) == 2)
     assert all(niceness >= 5 for niceness in workers().values())
+    await until(lambda: 19 in workers().values())
     assert (await start("1 + 1", "globex")).data == 2
     assert len(shop.effects) == 2
     for task in spinning:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import datetime
 import json
-import os
 import sys
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -14,10 +13,10 @@ import pydantic_monty as monty
 
 from ciel_code._calls import Calls, Stopped
 from ciel_code._prelude import HOST_FUNCTION
+from ciel_code._priority import giving_way
 from ciel_code._settings import CodeSettings
 
 MAX_PRINTED = 10_000_000
-_NICENESS = 5
 
 
 @contextlib.asynccontextmanager
@@ -49,19 +48,8 @@ async def open_session(
             os_policy={"datetime": now, "sleep": "call_host", "random_start": {"seed": seed}},
         ) as session,
     ):
-        _lower_priority(session.worker_pid)
-        yield session
-
-
-def _lower_priority(pid: int | None) -> None:
-    """A script that spins then gives way to the host, without starving on a busy machine."""
-    if pid is None or not hasattr(os, "setpriority"):
-        return
-    with contextlib.suppress(OSError):
-        niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
-        os.setpriority(os.PRIO_PROCESS, pid, niceness)
-        for thread in os.listdir(f"/proc/{pid}/task"):  # On Linux, each thread has its own.
-            os.setpriority(os.PRIO_PROCESS, int(thread), niceness)
+        with giving_way(session.worker_pid):
+            yield session
 
 
 class Printed:
