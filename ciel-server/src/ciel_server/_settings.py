@@ -21,8 +21,10 @@ def _read_host(host: str) -> str:
 
 
 def _read_public_url(url: str) -> str:
-    origin, path = re.findall(r"(?s)\A([^/]*(?://[^/]*)?)(.*)", url.strip())[0]
-    is_web = re.fullmatch(r"https://[^*]+|http://(localhost|127[.\d]+|\[::1\])(:\d+)?", origin)
+    scheme, _, rest = url.strip().partition("://")
+    host, slash, path = rest.partition("/")
+    origin, path = f"{scheme}://{host}", slash + path
+    is_web = re.fullmatch(r"https://[^*]+|http://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", origin)
     if not is_web or not re.fullmatch(r"(/\.*[\w~%:@-][\w.~%:@-]*)*/?", path, re.ASCII):
         raise ValueError(_PUBLIC_URL)
     try:
