@@ -4,6 +4,8 @@ import gzip
 import socket
 import threading
 
+import pytest
+
 import ciel
 from support_openapi import document, one
 from support_toolsets import Caller
@@ -55,11 +57,7 @@ def test_an_errors_status_and_body_reach_the_model_without_secrets(offer, api):
 
 
 def test_a_write_without_an_answer_has_an_unknown_outcome(offer, api):
-    shop, ended = offer(BOTH, timeout=1), threading.Event()
-    shop.ok("read")
-    api.add("/x", lambda _: ended.wait(30) and b"")
-    assert shop.result("write").error_kind == "outcome_unknown"
-    ended.set()
+    shop = offer(BOTH)
 
     def hang_up(_):
         raise OSError
@@ -69,12 +67,20 @@ def test_a_write_without_an_answer_has_an_unknown_outcome(offer, api):
         "failed",
         "outcome_unknown",
     ]
-    api.add("/x", status=504)
-    assert [shop.result(name).error_kind for name in ("read", "write")] == [
-        "failed",
-        "outcome_unknown",
-    ]
-    assert [request.method for request in api.requests].count("POST") == 3
+    api.add("/x", b"It went wrong.", status=500)
+    read, write = shop.result("read"), shop.result("write")
+    assert (read.error_kind, write.error_kind) == ("failed", "outcome_unknown")
+    assert "500 Internal Server Error: It went wrong." in write.error
+    assert [request.method for request in api.requests].count("POST") == 2
+
+
+@pytest.mark.slow
+def test_a_write_that_times_out_has_an_unknown_outcome(offer, api):
+    shop, ended = offer(BOTH, timeout=1), threading.Event()
+    shop.ok("read")
+    api.add("/x", lambda _: ended.wait(30) and b"")
+    assert shop.result("write").error_kind == "outcome_unknown"
+    ended.set()
 
 
 def test_a_write_that_could_not_connect_did_nothing(offer):
@@ -100,7 +106,7 @@ def test_a_redirect_keeps_credentials_only_at_home(open_toolbox, api, other_api)
     assert (api.last.method, api.last.path, api.last.headers["x-api-key"]) == ("POST", "/y", KEY)
 
     api.add("/x", status=307, Location=other_api.add("/z", status=302, Location=f"{api.url}/back"))
-    assert shop.ok("write")["status"] == 307
+    assert "was not carried out" in shop.refusal("write")
     assert other_api.requests == []
     shop.ok("read")
     assert api.last.path == "/back"
@@ -110,6 +116,34 @@ def test_a_redirect_keeps_credentials_only_at_home(open_toolbox, api, other_api)
     api.add("/x", status=302, Location=f"{other_api.url}/z?key={KEY}")
     assert shop.ok("read")["status"] == 302
     assert len(other_api.requests) == 1
+
+    api.add("/x", status=301, Location=other_api.add("/z", status=401))
+    assert "gets no credentials" in shop.refusal("read")
+    assert "base_url must be changed" in shop.refusal("write")
+    api.add("/x", status=303, Location="/made")
+    assert shop.ok("write")["headers"] == {"location": "/made"}
+
+
+def test_the_proxy_of_an_api_carries_its_description_and_its_calls(offer, api, other_api):
+    proxy = other_api
+    proxy.add_json(f"{api.url}/api.json", one())
+    proxy.add(f"{api.url}/x", b"from the proxy")
+    shop = offer(f"{api.url}/api.json", proxy=proxy.url.replace("//", "//ana:s3cret-word@"))
+    assert shop.ok("op")["body"] == "from the proxy"
+    assert proxy.last.headers["proxy-authorization"].startswith("Basic ")
+    assert api.requests == []
+
+
+def test_the_common_proxy_carries_redirects_but_not_the_operators_calls(
+    open_toolbox, api, other_api
+):
+    proxy, elsewhere = other_api, api.url.replace("127.0.0.1", "localhost") + "/z"
+    table = {"spec": one(), "base_url": api.url}
+    config = {"openapi": {"shop": table, "allow_private": True, "proxy": proxy.url}}
+    api.add("/x", status=302, Location=elsewhere)
+    Caller(open_toolbox(config=config)).ok("op")
+    assert [request.path for request in api.requests] == ["/x"]
+    assert [request.path for request in proxy.requests] == [elsewhere]
 
 
 def test_the_operators_private_api_cannot_redirect_to_another_private_address(

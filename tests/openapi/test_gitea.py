@@ -2,9 +2,8 @@
 
 import json
 import sqlite3
-import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -27,6 +26,7 @@ class Host:
     def __init__(self, server, database):
         self.gitea, self.database = server, database
         api = {"spec": server.spec_url, "base_url": server.api_url, "connection": "gitea"}
+        api["tools"] = ["issueCreateIssue*", "issueGetIssue", "repo*File", "userGetCurrent"]
         self.config = {
             "toolsets": ["gitea"],
             "openapi": {"gitea": api | {"approve_writes": True}},
@@ -77,7 +77,8 @@ def test_a_run_waits_for_sign_in_and_approval_and_then_acts_as_the_user(host):
     assert kind == "approval"
     assert server.api("ana", "GET", "/repos/ana/plans/issues") == []
     host.ledger.approve(approval_id, tenant_id="acme", by="boss")
-    assert host.resume_in_another_process(response.run_id) == ["done", []]
+    with ciel.Agent(provider=ScriptedProvider("Done."), config=host.config) as agent:
+        assert agent.resume(response.run_id, tenant_id="acme").status == "done"
     [issue] = server.api("ana", "GET", "/repos/ana/plans/issues")
     assert (issue["title"], issue["user"]["login"]) == ("Añadir 😀", "ana")
 
@@ -92,8 +93,9 @@ def test_a_run_waits_for_sign_in_and_approval_and_then_acts_as_the_user(host):
 def test_files_go_up_and_come_back(host):
     host.gitea.api("ana", "POST", "/user/repos", {"name": "files"})
     host.sign_in(ANA)
-    host.config["openapi"]["gitea"]["approve_writes"] = False
+    host.config["openapi"]["gitea"] |= {"approve_writes": False, "tools": ["*"]}
     with ciel.Toolbox(config=host.config) as toolbox:
+        assert toolbox.faults(**ANA) == {}
 
         def call(name, **arguments):
             result = toolbox.call(name, {"repo": "files", **arguments}, **ANA)
@@ -113,14 +115,6 @@ def test_eight_processes_share_one_expired_token_and_refresh_it_once(host):
         database.execute(
             "UPDATE ciel_grants SET refresh_at = signed_in_at, expires_at = signed_in_at"
         )
-    host.config["openapi"]["gitea"]["tools"] = ["userGetCurrent", "issueGetIssue"]
     issued = host.gitea.tokens_issued()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with ExitStack() as stack:
-        command = host.command("call", "ana")
-        processes = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(8)]
-        assert [process.stdout.readline() for process in processes] == ["ready\n"] * 8
-        for process in processes:
-            process.stdin.write("\n")
-        assert [process.stdout.read() for process in processes] == ["ana\n"] * 8
+    assert run(*host.command("call", "ana")).stdout.split() == ["ana"] * 8
     assert host.gitea.tokens_issued() == issued + 1

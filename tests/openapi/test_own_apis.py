@@ -1,12 +1,23 @@
 """A tenant's own `openapi.NAME`, whose table and description are not trusted."""
 
 import gzip
+import itertools
 import json
 
 import pytest
 
 import ciel
-from support_openapi import body, document, fault_of, is_refused, one, record, ref, tools_of
+from support_openapi import (
+    body,
+    document,
+    fault_of,
+    is_refused,
+    one,
+    parameter,
+    record,
+    ref,
+    tools_of,
+)
 from support_toolsets import Caller
 
 
@@ -56,6 +67,8 @@ def test_private_addresses_are_refused_unless_the_operator_allows_them(host, api
     [
         *[{"spec": __file__}, {"spec": f"file://{__file__}"}, {"spec": one()}],
         *[{"connection": "git"}, {"allow_private": True}, {"proxy": "http://127.0.0.1:1"}],
+        *[{"headers": {"Host": "other"}}, {"headers": {"Proxy-Authorization": "x"}}],
+        *[{"headers": {"a": "x" * 9000}}, {"fixed": {"a": ["x" * 9000]}}, {"secrets": ["x"] * 33}],
     ],
 )
 def test_a_tenant_gives_urls_only_and_fails_alone(host, table):
@@ -63,6 +76,21 @@ def test_a_tenant_gives_urls_only_and_fails_alone(host, table):
     assert tools_of(acme) == {}
     assert f"openapi.crm.{next(iter(table))}" in fault_of(acme)
     assert Caller(acme.toolbox, "globex").ok("op")
+
+
+def test_the_operators_proxy_carries_all_of_a_tenants_requests(host, api, other_api):
+    proxy = other_api
+    proxy.add_json(f"{api.url}/api.json", one())
+    host({}, proxy=proxy.url).ok("op")
+    assert "allow_private" in fault_of(host({}, allow_private=False, proxy=proxy.url))
+    assert [request.path for request in proxy.requests] == [f"{api.url}/api.json", f"{api.url}/x"]
+    assert api.requests == []
+
+
+def test_the_address_of_a_description_is_not_shown_with_the_settings(host, api):
+    table = {"spec": f"{api.url}/api.json?key=s3cret", "base_url": api.url}
+    settings = tools_of(host({"acme": table}))["op"].toolset.settings(**table)
+    assert "s3cret" not in settings.model_dump_json() + repr(settings)
 
 
 def test_invalidate_reads_the_description_again(host, api):
@@ -79,6 +107,7 @@ def test_invalidate_reads_the_description_again(host, api):
     assert set(tools_of(acme)) == {"get_new"}
 
 
+@pytest.mark.slow
 def test_the_number_of_tools_and_their_descriptions_are_bounded(host, api):
     paths = {
         f"/{n}": {"get": {"description": "\u202ex" * (5000 if n == 0 else 1)}} for n in range(2001)
@@ -90,6 +119,37 @@ def test_the_number_of_tools_and_their_descriptions_are_bounded(host, api):
     assert "first 2,000 of its 2,001" in fault_of(acme)
     assert len(tools["get_0"].spec.description) <= 2000
     assert "\u202e" not in tools["get_0"].spec.description
+
+
+@pytest.mark.slow
+def test_the_characters_of_all_schemas_are_bounded(host, api):
+    wordy = [parameter(name, description="x" * 1990) for name in "abcde"]
+    paths = {f"/{n}": {"$ref": "#/components/pathItems/wordy"} for n in range(1100)}
+    api.add_json("/api.json", document(paths, pathItems={"wordy": {"get": {"parameters": wordy}}}))
+    acme = host({})
+    sizes = [len(json.dumps(tool.spec.parameters)) for tool in tools_of(acme).values()]
+    assert 9_900_000 < sum(sizes) <= 10_012_000
+    assert "of its 1,100 operations" in fault_of(acme)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        document({f"/slow/{n}": {"get": {}} for n in range(30)}),
+        one("/slow", parameters=[parameter(f"p{n}", schema={"enum": [n]}) for n in range(30)]),
+    ],
+    ids=["parsing", "building"],
+)
+def test_the_cpu_time_for_a_description_is_bounded(host, offer, api, monkeypatch, spec):
+    api.add_json("/api.json", spec)
+    acme = host({"acme": {"tools": ["op"]}})
+    with monkeypatch.context() as patch:
+        patch.setattr("time.thread_time", itertools.count().__next__)  # Each step takes a second.
+        assert "takes too long to read" in fault_of(acme)
+        assert tools_of(offer(spec))
+    # A retry does not spend that time again.
+    acme.toolbox.invalidate("acme")
+    assert "takes too long to read" in fault_of(acme)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,9 @@ REPOS = document(
         ({"tags": ["users"]}, set(), "Did you mean 'user'?"),
         ({"exclude": ["repos_delet"]}, set(), "Did you mean 'repos_delete'?"),
         ({"fixed": {"ownr": "acme"}}, set(), "Did you mean 'owner'?"),
-        ({"fixed": {"owner": "acme"}, "tools": ["me"]}, {"me"}, ""),
+        ({"fixed": {"x-key": "a"}}, set(), "belongs in headers. No tool is offered until"),
+        ({"fixed": {"owner": "acme"}, "tags": ["user"], "exclude": ["repos/delete"]}, {"me"}, ""),
+        ({"tags": list("abcdef"), "tools": list("ghijkl")}, set(), "2 more of the names"),
     ],
 )
 def test_choosing_tools(offer, keys, names, fault):
@@ -65,10 +67,10 @@ def test_a_config_file_with_fixed_values_and_headers_for_each_tenant(open_toolbo
         headers = {{ Authorization = "token the-common-one" }}
         approve_writes = true
         [tenants.acme.settings.git]
-        fixed = {{ owner = "acme-inc" }}
+        fixed = {{ owner = "{{tenant_id}}-inc" }}
         [tenants.globex.settings.git]
         fixed = {{ owner = "globex-inc" }}
-        headers = {{ authorization = "token globex-has-its-own" }}
+        headers = {{ authorization = "token {{tenant_id}}-has-its-own" }}
         [tenants.free]
     """)
     toolbox = open_toolbox(config=tmp_path / "ciel.toml")
@@ -141,6 +143,8 @@ def test_security_parameters_are_never_shown(offer, api):
         ({"spec": "gone.json"}, "openapi.git.spec: there is no file"),
         ({"base_url": "git.example.com"}, "base_url: give a URL"),
         ({"base_url": "https://ana:s3cret@example.com"}, "user name or password"),
+        ({"spec": "https://example.com/{tenant_id}.json"}, "is not filled in here"),
+        ({"proxy": "s3cret"}, "proxy: give a URL"),
         ({"tag": []}, "Did you mean 'tags'"),
         ({"headers": {"X": "s3cret\nb"}}, "one line of ASCII"),
         ({"headers": {"Authorization": "s3cret"}, "connection": "git"}, "not both"),
@@ -174,6 +178,8 @@ def test_the_operators_url_is_fetched_once_with_headers_only_at_home(offer, api,
             ("repo", "CcEmails"),
         ),
         ("post", "/", record(lines={"type": "array", "items": record(iban=TEXT)}), ("lines.iban",)),
+        ("get", "/", record(source={"format": "uri"}), ("source",)),
+        ("post", "/", record(charge={"description": "The identifier of a charge."}), ("charge",)),
         ("post", "/", record(text=TEXT), None),
         ("post", "/{id}", {"type": "object"}, None),
         ("post", "/{id}", record(a=TEXT) | {"additionalProperties": True}, None),
@@ -195,6 +201,7 @@ def test_the_guard_stops_a_write_to_a_target_that_the_user_did_not_name(api):
     assert [request.path for request in api.requests] == ["/repos/acme"]
 
 
+@pytest.mark.slow
 def test_an_unused_toolset_imports_no_client_and_no_parser():
     code = """if True:
         import sys, ciel

@@ -172,7 +172,7 @@ def test_schemas_of_every_dialect(offer, schema, good, bad):
     assert is_refused(shop, v=bad)
 
 
-@pytest.mark.parametrize("width", [3, 1500])
+@pytest.mark.parametrize("width", [3, pytest.param(1500, marks=pytest.mark.slow)])
 def test_a_long_schema_is_cut_for_the_model_but_checked_in_full(offer, width):
     schemas = {"L0": {"type": "integer"}}
     for level in range(1, 5):
@@ -203,6 +203,7 @@ def _places(node):
             yield from _places(node[key])
 
 
+@pytest.mark.slow
 def test_any_damage_to_one_operation_leaves_valid_schemas_and_the_other_operations(offer):
     value = {"type": "array", "items": ref("A"), "enum": [[]], "nullable": True, "maxItems": 1}
     schema = {"allOf": [record(["a"], a=value)], "oneOf": [record(b=TEXT), ref("A")]}

@@ -210,6 +210,24 @@ def test_a_value_cannot_leave_its_path_segment(offer, api):
     assert api.last.path == "/files/docs%2Fa%20b%3Fc%23d"
 
 
+def test_a_value_cannot_spell_the_path_of_another_operation(offer, api):
+    paths = ["/users/me", "/users/{who}/files/{file}", "/{kind}/all"]
+    spec = document({path: {"delete": {}} for path in paths} | {"/users/list": {"get": {}}})
+    spec["paths"]["/users/{who}"] = {"delete": {"operationId": "op"}}
+    shop = offer(spec, tools=["op"])
+    for name in ("me", "ME", "ana/files/a", "ana/files/docs/a"):
+        assert "another operation" in shop.refusal("op", who=name), name
+    assert api.requests == []
+    for name in ("all", "list", "ana/other/a"):
+        shop.ok("op", who=name)
+
+
+def test_a_whole_number_is_sent_without_a_fraction(offer, api):
+    shop = offer(one(method="post", parameters=[parameter("n")], requestBody=body(record(a={}))))
+    shop.ok("op", n=3.0, a=[{"b": 3.0}, 0.5])
+    assert (api.last.path, api.last.body) == ("/x?n=3", b'{"a":[{"b":3},0.5]}')
+
+
 def test_a_value_cannot_set_another_header_or_cookie(offer, api):
     headers = [
         "X-Note",

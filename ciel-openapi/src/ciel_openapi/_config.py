@@ -21,6 +21,9 @@ _SECRET_NAME = re.compile(
 )
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.~-]{16,}")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
+# With these, a tenant's request could pass for another one at the operator's proxy.
+_ROUTING_HEADER = re.compile(r"host|upgrade|te|expect|proxy-.*")
+_LONGEST_TENANT_VALUE = 8192
 
 
 def is_url(text: object) -> bool:
@@ -41,7 +44,15 @@ def _url(text: str) -> str:
 
 def _base_url(text: str) -> str:
     if re.search(r"[?#]", text):
-        raise ValueError("it cannot have a query. Put such parameters in fixed.")
+        raise ValueError(
+            "it cannot have a query. Put such a parameter in fixed, if the description has it."
+        )
+    return _url(text)
+
+
+def _spec_url(text: str) -> str:
+    if TENANT in text:
+        raise ValueError(f"{TENANT} is not filled in here. Give one URL.")
     return _url(text)
 
 
@@ -141,13 +152,33 @@ class ApiKeys(SuppliedValues):
         segment = tenant_segment(tenant_id)
         headers = {k: v.replace(TENANT, segment) for k, v in (self.headers | added.headers).items()}
         base_url = self.base_url.replace(TENANT, segment)
-        return Access(base_url, headers, self.fixed | added.fixed, self.timeout)
+        fixed = {
+            name: value.replace(TENANT, segment) if isinstance(value, str) else value
+            for name, value in (self.fixed | added.fixed).items()
+        }
+        return Access(base_url, headers, fixed, self.timeout)
 
 
 class OwnApi(ApiKeys):
     """`openapi.NAME` in a tenant's table. It can name no file and no connection."""
 
-    spec: Annotated[str, AfterValidator(_url)] = Field(repr=False)
+    spec: Annotated[str, AfterValidator(_spec_url)] = Field(repr=False, exclude=True)
+    secrets: list[SecretStr] = Field(default=[], max_length=32)
+
+    @pydantic.field_validator("headers")
+    @classmethod
+    def _has_no_routing_header(cls, headers: dict[str, str]) -> dict[str, str]:
+        for name in filter(_ROUTING_HEADER.fullmatch, headers):
+            raise ValueError(f"the header {name[:100]} cannot be set. Remove it.")
+        return headers
+
+    @pydantic.field_validator("spec", "base_url", "headers", "fixed")
+    @classmethod
+    def _is_short(cls, value: str | dict[str, Any]) -> object:
+        texts = [value] if isinstance(value, str) else [*value, *map(str, value.values())]
+        if any(len(text) > _LONGEST_TENANT_VALUE for text in texts):
+            raise ValueError(f"a value may have {_LONGEST_TENANT_VALUE:,} characters.")
+        return value
 
 
 class OperatorApi(ApiKeys):
@@ -162,7 +193,7 @@ class OperatorApi(ApiKeys):
     def _is_path_url_or_mapping(cls, spec: object) -> object:
         if not isinstance(spec, str | PurePath | Mapping):
             raise ValueError("give the path or the URL of the API's description, or a mapping.")
-        return _url(str(spec)) if is_url(spec) else spec
+        return _spec_url(str(spec)) if is_url(spec) else spec
 
     @pydantic.model_validator(mode="after")
     def _has_one_authorization(self) -> Self:
@@ -184,7 +215,8 @@ def settings_model(api: OperatorApi) -> type[SuppliedValues]:
             cls, own: list[SecretStr], info: pydantic.ValidationInfo
         ) -> list[SecretStr]:
             segment = tenant_segment((info.context or {}).get("tenant_id"))
-            return [*own, *(SecretStr(secret.replace(TENANT, segment)) for secret in common)]
+            secrets = [*(secret.get_secret_value() for secret in own), *common]
+            return [SecretStr(secret.replace(TENANT, segment)) for secret in secrets]
 
     return ApiSettings
 

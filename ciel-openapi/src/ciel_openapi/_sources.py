@@ -16,7 +16,7 @@ from ciel_openapi._calling.download import download
 from ciel_openapi._config import TENANT, Access, OperatorApi, OwnApi, is_url
 from ciel_openapi._documents import as_bytes, document_of, slot_for
 from ciel_openapi._reading.document import Document
-from ciel_openapi._reading.limits import OPERATOR, DocumentError
+from ciel_openapi._reading.limits import OPERATOR, DocumentError, UnmatchedName
 from ciel_openapi._reading.limits import TENANT as TENANT_LIMITS
 from ciel_openapi._tools import ToolMaker, choices_of
 
@@ -134,5 +134,7 @@ class TenantSource:
         return document
 
 
-def _unusable(error: Exception, name: str) -> ciel.ToolError:
+def _unusable(error: ciel.ToolError, name: str) -> ciel.ToolError:
+    if isinstance(error, UnmatchedName):
+        return error
     return ciel.ToolError(f"The API description{name} cannot be used: {error}")

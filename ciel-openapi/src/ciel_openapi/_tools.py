@@ -8,7 +8,7 @@ import ciel
 from ciel.runtime import Tool, ToolList, ToolSpec
 from ciel_openapi._calling.call import OperationCall
 from ciel_openapi._config import Access, ApiKeys
-from ciel_openapi._documents import slot_for
+from ciel_openapi._documents import remembering_refusal, slot_for
 from ciel_openapi._reading.document import Document
 from ciel_openapi._reading.endpoints import Endpoint, EndpointReader, Selection
 from ciel_openapi._reading.limits import Limits, cpu_limit
@@ -71,7 +71,8 @@ class ToolMaker:
     def make(self, document: Document, choices: Choices) -> SharedTools:
         """This blocks, so call it in a thread."""
         slot = slot_for((self, document, choices))
-        with slot.lock, cpu_limit(self._limits.cpu_seconds):
+        inputs = document.digest, choices, self._limits
+        with slot.lock, remembering_refusal(inputs), cpu_limit(self._limits.cpu_seconds):
             if (shared := self.cached(document, choices)) is None:
                 shared = SharedTools(document)
                 reader = EndpointReader(document, choices.selection, choices.supplied, self._limits)

@@ -18,7 +18,8 @@ from ciel_openapi._reading.signatures import Signature
 MAX_RESPONSE_BYTES = 20_000_000
 
 _LONGEST_CONNECT = 10
-_GATEWAY_FAILURES = (502, 504)  # The server behind the gateway may have got the request.
+_SEND_ELSEWHERE = (301, 307, 308)  # A 302 or 303 may also follow a write that was carried out.
+_IF_MOVED = "If the API has moved, its base_url must be changed."
 _CHECK_FIRST = "The server may have carried it out, so check before you repeat it."
 
 
@@ -47,6 +48,11 @@ class OperationCall:
             return self._after_failure(exchange, error)
         if response.is_error:
             return await self._after_error_status(exchange, response)
+        if response.status_code in _SEND_ELSEWHERE and not self.signature.is_read:
+            raise ciel.ToolError(
+                f"{self._label} was not carried out. The server answered {response.status_code} "
+                f"{response.reason_phrase}, and such a redirect is not followed. {_IF_MOVED}"
+            )
         if exchange.is_cut:
             problem = f"Its answer is longer than {MAX_RESPONSE_BYTES:,} bytes. Ask for less."
             return self._after_failure(exchange, ciel.ToolError(problem))
@@ -101,6 +107,8 @@ class OperationCall:
         text = f"{self._label} answered {told}"
         if response.status_code == 401 and self.token is not None and not exchange.has_left:
             raise ciel.TokenRejected(text, challenge=response.headers.get("www-authenticate"))
-        if response.status_code in _GATEWAY_FAILURES and not self.signature.is_read:
+        if response.status_code in (401, 403) and exchange.has_left:
+            text += f"\nIt was redirected to another origin, which gets no credentials. {_IF_MOVED}"
+        if response.is_server_error and not self.signature.is_read:
             return ciel.ToolResult(error=f"{text}\n{_CHECK_FIRST}", error_kind="outcome_unknown")
         raise ciel.ToolError(text)

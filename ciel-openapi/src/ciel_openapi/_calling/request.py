@@ -97,11 +97,10 @@ class RequestBuilder:
                 'a value in the path cannot be "." or "..", nor hold them as a step.'
             )
         has_slash = decoded.count("/") > path.count("/")
-        if has_slash and (
-            self._document.has_operation_at(self._signature.method, decoded)
-            or "" in decoded.removesuffix("/" * path.endswith("/")).split("/")[1:]
-        ):
-            raise UnsendableValue("with its slashes, a value makes the path of another operation.")
+        if has_slash and "" in decoded.removesuffix("/" * path.endswith("/")).split("/")[1:]:
+            raise UnsendableValue("with its slashes, a value leaves a step of the path empty.")
+        if self._document.is_path_of_another(self._signature.method, template, decoded):
+            raise UnsendableValue("a value in the path makes it the path of another operation.")
         return path
 
     def _query(self, written: str) -> str:

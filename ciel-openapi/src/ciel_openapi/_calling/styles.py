@@ -15,12 +15,20 @@ _ALLOWED_RESERVED = ":/?[]@!$'()*,"
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(_with_integers(value), ensure_ascii=False, separators=(",", ":"))
+
+
+def _with_integers(value: Any) -> Any:
+    """JSON Schema takes 3.0 for an integer, and servers do not."""
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 def as_text(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return str(int(value))  # JSON Schema takes 3.0 for an integer, and servers do not.
     return value if isinstance(value, str) else as_json(value)
 
 

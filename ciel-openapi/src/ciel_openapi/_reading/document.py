@@ -73,32 +73,46 @@ class Document:
     """It never changes, so that all toolsets and tenants can share it.
 
     Attributes:
+        digest: The SHA-256 of its bytes.
         entries: Every operation, under a name that no other has.
         faults: Sentences about the paths that cannot be read.
         api_keys: The location and name of each API key among the security schemes.
         credentials: The names, in lower case, of the parameters that carry a credential.
     """
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, digest: bytes) -> None:
+        self.digest = digest
         self._root = as_dict(root)
         self.is_swagger = _is_swagger(self._root)
         self.faults: list[str] = []
         self.entries = _with_unique_names(self._entries())
         self._templates: dict[tuple[str, int], list[list[str]]] = {}
         for entry in self.entries:
-            own = entry.path.partition("#")[0].partition("?")[0].strip("/").split("/")
+            own = _segments(entry.path.partition("#")[0].partition("?")[0])
             self._templates.setdefault((entry.method, len(own)), []).append(own)
         self.api_keys = list(self._api_keys())
         self.credentials = {name.lower() for _, name in self.api_keys}
         self.credentials.update(self._credential_headers(), ["access_token"])
 
-    def has_operation_at(self, method: str, path: str) -> bool:
-        """Tell whether a path fits the template of one of the operations."""
-        segments = path.strip("/").split("/")
-        return any(
-            all("{" in a or a == b for a, b in zip(own, segments, strict=True))
-            for own in self._templates.get((method, len(segments)), ())
-        )
+    def is_path_of_another(self, method: str, template: str, path: str) -> bool:
+        """Tell whether a server could route a path, made from this template, to another operation.
+
+        The path is decoded, so it has more segments than its template if a value holds a slash.
+        """
+        own, segments = _segments(template), _segments(path)
+        if len(segments) == len(own):
+            # Routers try `/users/search` before `/users/{name}`.
+            rivals = self._templates.get((method, len(own)), ())
+            return any(
+                _fits(other, segments) and _placeholders(other) < _placeholders(own)
+                for other in rivals
+            )
+        for count in range(len(own) + 1, len(segments) + 1):
+            for other in self._templates.get((method, count), ()):
+                takes_the_rest = count == len(segments) or "{" in other[-1]
+                if takes_the_rest and _fits(other, segments):
+                    return True
+        return False
 
     def get(self, key: str) -> Any:
         return self._root.get(key)
@@ -172,6 +186,18 @@ class Document:
                 is_header = parameter.get("in") == "header" and isinstance(name, str)
                 if is_header and _CREDENTIAL_HEADER.fullmatch(str(name)):
                     yield str(name).lower()
+
+
+def _segments(path: str) -> list[str]:
+    return path.casefold().strip("/").split("/")  # Express and ASP.NET ignore the case.
+
+
+def _placeholders(template: list[str]) -> list[bool]:
+    return ["{" in segment for segment in template]
+
+
+def _fits(template: list[str], segments: list[str]) -> bool:
+    return all("{" in a or a == b for a, b in zip(template, segments, strict=False))
 
 
 def _is_key_of_a_path(key: str) -> bool:

@@ -13,6 +13,7 @@ from ciel_openapi._reading.limits import (
     MAX_SHOWN_SCHEMA,
     DocumentError,
     Limits,
+    UnmatchedName,
     check_cpu,
 )
 from ciel_openapi._reading.operations import read_operation
@@ -23,6 +24,7 @@ from ciel_openapi._reading.targets import TargetFinder
 from ciel_openapi._reading.untrusted import quick_checks
 
 _MOST_FAULTS = 20
+_MOST_HINTS = 10  # Each hint compares a name with all the others.
 _MAX_UNTRUSTED_SCHEMA = 100_000
 
 
@@ -59,6 +61,7 @@ class EndpointReader:
         self._bounder = Shortener(self._schemas, _MAX_UNTRUSTED_SCHEMA)
         self._targets = TargetFinder(self._schemas)
         self._characters = 0
+        self._unmatched = 0
         self.faults: list[str] = []
 
     def read(self) -> list[Endpoint]:
@@ -96,15 +99,24 @@ class EndpointReader:
         for pattern in exclude:
             if not (names := self._names_matching(pattern)):
                 # To go on would offer the very tool that the host meant to withhold.
-                raise DocumentError(f"it {self._no_such_operation(pattern, 'exclude')}")
+                raise _switched_off(self._no_such_operation(pattern, "exclude"))
             excluded |= names
         wanted = self._names_with_tags(tags or ())
         for pattern in tools or ():
             wanted |= (names := self._names_matching(pattern))
-            if not names:
-                self.faults.append(f"It {self._no_such_operation(pattern, 'tools')}")
+            if not names and self._count_unmatched():
+                self.faults.append(self._no_such_operation(pattern, "tools"))
+        if self._unmatched > _MOST_HINTS:
+            more = self._unmatched - _MOST_HINTS
+            self.faults.append(f"{more:,} more of the names in tags and tools match nothing.")
         takes_all = tags is None and tools is None
         return [e for e in entries if (takes_all or e.name in wanted) and e.name not in excluded]
+
+    def _count_unmatched(self) -> bool:
+        """Count a name that matches nothing, and tell whether it gets a fault of its own."""
+        check_cpu()
+        self._unmatched += 1
+        return self._unmatched <= _MOST_HINTS
 
     def _names_with_tags(self, tags: tuple[str, ...]) -> set[str]:
         names_by_tag: dict[str, set[str]] = {}
@@ -115,7 +127,7 @@ class EndpointReader:
         names = set()
         for tag in tags:
             names |= names_by_tag.get(tag.casefold(), set())
-            if tag.casefold() not in names_by_tag:
+            if tag.casefold() not in names_by_tag and self._count_unmatched():
                 hint = did_you_mean(tag, names_by_tag, or_list=True)[:1000]
                 self.faults.append(f"No operation has the tag {tag!r}.{hint}")
         return names
@@ -133,7 +145,7 @@ class EndpointReader:
         # The core removes restricted names from a fault, and knows them with their prefix.
         prefix = self._selection.prefix
         hint = did_you_mean(prefix + pattern, [prefix + e.name for e in self._document.entries])
-        return f"has no operation {pattern!r}, which the key {key} names.{hint}"
+        return f"It has no operation {pattern!r}, which the key {key} names.{hint}"
 
     def _endpoint(self, name: str, entry: Entry) -> Endpoint:
         operation = read_operation(self._document, entry)
@@ -165,9 +177,9 @@ class EndpointReader:
             if not unused:
                 return
         for name in sorted(unused):
-            raise DocumentError(
-                f"no operation has a parameter or a body field {name!r}, which the key fixed "
-                f"names.{did_you_mean(name, known)}"
+            raise _switched_off(
+                f"No operation has a parameter or a body field {name!r}, which the key fixed "
+                f"names.{did_you_mean(name, known) or ' A header of your own belongs in headers.'}"
             )
 
     def _all_signatures(self) -> Iterator[Signature]:
@@ -179,6 +191,10 @@ class EndpointReader:
             except (DocumentError, RecursionError):
                 continue
             yield builder.signature
+
+
+def _switched_off(problem: str) -> UnmatchedName:
+    return UnmatchedName(f"{problem} No tool is offered until that name is corrected or removed.")
 
 
 def _with_definitions(schemas: Schemas, schema: Schema) -> Schema:

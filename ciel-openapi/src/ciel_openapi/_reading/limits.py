@@ -18,6 +18,10 @@ class DocumentError(ciel.ToolError):
     """A description, or one operation in it, cannot be used."""
 
 
+class UnmatchedName(ciel.ToolError):
+    """A name in `fixed` or `exclude` matches nothing. The description itself is fine."""
+
+
 class OutOfTime(ciel.ToolError):
     """Unlike a `DocumentError`, this ends the reading of the whole description."""
 

@@ -2,7 +2,7 @@
 
 1. A read goes only to `base_url`, so its only targets are URLs that the server might fetch.
 2. A write's targets are its path parameters, and the fields, at any depth, that are named like
-   a recipient, an account, a place or the id of something.
+   a recipient, an account, a place or the id of something, or are described as an id.
 3. A write stays undeclared, and so always asks, if it has no such argument, or takes a body
    whose fields are not described.
 """
@@ -25,6 +25,9 @@ _TARGET_WORDS = re.compile(
     r"|conversation|repo|repository|project|bucket|folder|path|parent|id|sid|gid|uid|uuid|guid"
     r"|arn)(e?s)?"
 )
+# Stripe calls such a field `charge`, and describes it as "The identifier of the charge to refund".
+_DESCRIBES_AN_ID = re.compile(r"(?i)(the |an? )?(\w+ )?(id|identifier)s? (of|for)\b")
+_URL_FORMATS = ("uri", "url", "hostname")
 
 
 class _CannotTell(Exception):
@@ -39,11 +42,13 @@ class TargetFinder:
         self._found: dict[tuple[str, int], list[str] | None] = {}
 
     def of_read(self, signature: Signature, schema: Schema) -> list[str]:
-        return [
-            name
-            for name, field in signature.arguments.items()
-            if _has_word(field.name, _URL_WORDS) and not _is_choice(schema["properties"][name])
-        ]
+        targets = []
+        for name, field in signature.arguments.items():
+            inner = schema["properties"][name]
+            is_url = inner.get("format") in _URL_FORMATS or _has_word(field.name, _URL_WORDS)
+            if is_url and not _is_choice(inner):
+                targets.append(name)
+        return targets
 
     def of_write(self, signature: Signature, schema: Schema) -> list[str] | None:
         targets: list[str] = []
@@ -63,7 +68,11 @@ class TargetFinder:
     def _in_field(self, step: str, name: str, schema: Schema, depth: int) -> list[str]:
         if _is_choice(schema):
             return []
-        if schema.get("format") in ("email", "uri", "hostname") or _has_word(name, _TARGET_WORDS):
+        if (
+            schema.get("format") in ("email", *_URL_FORMATS)
+            or _has_word(name, _TARGET_WORDS)
+            or _DESCRIBES_AN_ID.match(schema.get("description", ""))
+        ):
             return [step]
         paths = self._inside(schema, depth)
         if paths and "." in step:  # A dotted path cannot name it.
