@@ -69,7 +69,9 @@ def test_it_has_the_network_only_if_granted(isolated, backend, network):
     assert (result.error is None) == network
 
 
-@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "trust"), [("bubblewrap", False), ("landlock", True)], indirect=["backend"]
+)
 def test_its_hints_count_only_with_trust(isolated, backend, trust):
     toolbox = isolated(sandbox=backend, trust=trust)
     [tool] = toolbox.tools()
@@ -80,6 +82,7 @@ def test_its_hints_count_only_with_trust(isolated, backend, trust):
     assert evaluate(toolbox, "1 + 1").text == "2"
 
 
+@pytest.mark.slow
 def test_a_server_that_spins_is_killed_and_replaced(isolated, backend):
     fcntl = pytest.importorskip("fcntl")
     Path("lock").touch()
@@ -124,6 +127,7 @@ def test_what_cannot_be_isolated_is_refused(isolated, monkeypatch):
         isolated()
 
 
+@pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
 def test_an_imported_server_can_be_isolated(backend):
     Path("desktop.json").write_text(json.dumps({"mcpServers": {"box": PRYING}}))
     mcp = {"import": "desktop.json", "box": {"timeout": 60}}

@@ -1,5 +1,6 @@
 """A process of a host that offers Gitea's API. `python gitea_host.py CONFIG resume|call ...`"""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ def resume(config, run_id):
 
 def call_in_eight_processes(config, user):
     """Fork workers as a web server does, so that the imports are paid for only once."""
+    importlib.import_module("authlib.integrations.httpx_client")
     with ciel.Toolbox(config=config) as toolbox:
         toolbox.tools(tenant_id="acme")
     forks = multiprocessing.get_context("fork")

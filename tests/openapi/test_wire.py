@@ -216,7 +216,7 @@ def test_a_value_cannot_spell_the_path_of_another_operation(offer, api):
     spec["paths"]["/users/{who}"] = {"delete": {"operationId": "op"}}
     shop = offer(spec, tools=["op"])
     for name in ("me", "ME", "ana/files/a", "ana/files/docs/a"):
-        assert "another operation" in shop.refusal("op", who=name), name
+        assert "another operation" in shop.result("op", who=name).error, name
     assert api.requests == []
     for name in ("all", "list", "ana/other/a"):
         shop.ok("op", who=name)
