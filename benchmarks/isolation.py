@@ -41,7 +41,9 @@ def install(folder: Path) -> None:
 
 
 def isolated(folder: Path, backend: str) -> ciel.Toolbox:
-    table = {"sandbox": backend, "read": [str(folder)], "env": {"PYTHONPATH": str(folder)}}
+    # The first worker saves bytecode for the others, as if the environment had been compiled.
+    env = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    table = {"sandbox": backend, "write": [str(folder)], "env": env | {"PYTHONPATH": str(folder)}}
     return ciel.Toolbox(toolsets=[NAME], config={"isolate": [NAME], "isolation": {NAME: table}})
 
 
@@ -70,6 +72,8 @@ def private_mib() -> float:
 
 
 async def measure(folder: Path, backend: str) -> None:
+    async with isolated(folder, backend) as compiling:
+        await milliseconds(compiling, "add")
     async with ciel.Toolbox(toolsets=[NAME]) as here, isolated(folder, backend) as there:
         await milliseconds(there, "add")
         for tool in "add", "add_sync":

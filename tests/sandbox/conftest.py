@@ -23,6 +23,11 @@ class Project:
         venv.create(folder / ".venv", symlinks=True)
         (self.site,) = folder.glob(".venv/lib/*/site-packages")
         self.python = folder / ".venv/bin/python"
+        # Where Python is told to save no bytecode, compiling would be most of each worker's start.
+        (cache := folder.with_name("bytecode")).mkdir()
+        is_compiled = Path(ciel.__file__).with_name("__pycache__").exists()
+        saving = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache)}
+        self.env, self._caches = ({}, []) if is_compiled else (saving, [str(cache)])
         self.write("stock/__init__.py", Path(__file__).with_name("stock.py").read_text())
         self.write("stock/data/prices.json", "{}")
         self.write(self.site / "stock-1.dist-info/METADATA", "Name: stock\nVersion: 1\n")
@@ -41,8 +46,11 @@ class Project:
         path.write_text(text)
         return path
 
+    def table(self, *, env=None, write=(), **keys):
+        return {"env": self.env | (env or {}), "write": [*self._caches, *write], **keys}
+
     def config(self, *, caps=None, top=None, **table):
-        table = {"python": str(self.python), "connections": ["gitea"]} | table
+        table = self.table(**{"python": str(self.python), "connections": ["gitea"]} | table)
         isolation = {"stock": table, **(caps or {})}
         return {"toolsets": ["stock"], "isolate": ["stock"], "isolation": isolation, **(top or {})}
 

@@ -1,10 +1,12 @@
 """A toolset as anyone would write it. The tests install it in an environment of its own."""
 
 import asyncio
+import decimal
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import Annotated
@@ -70,7 +72,7 @@ async def count(seen: Annotated[list, ciel.Resource(open_counter)]):
 @toolset.tool
 def draw(ctx: ciel.Context, steps: int = 2):
     for step in range(steps):
-        ctx.progress(step + 1, steps, "drawing")
+        ctx.progress(decimal.Decimal(step + 1), steps, "drawing")
     return {"picture": ciel.Media(b"\x89PNG" * 50_000, "image/png")}
 
 
@@ -145,15 +147,20 @@ def crash():
 @toolset.tool
 def flood(what: str, ctx: ciel.Context):
     if what == "output":
-        for _ in range(200):
+        for _ in range(50):
             print("x" * 100_000)
     elif what == "progress":
-        for _ in range(3000):
-            os.write(4, b'{"kind":"progress","id":1,"done":1,"total":null,"text":null}\n')
+        for _ in range(1500):
+            ctx.progress(1, 1)  # The worker thins all reports but those of the end.
+    elif what == "threads":
+        barrier = threading.Barrier(65, timeout=20)
+        for _ in range(64):
+            threading.Thread(target=barrier.wait).start()
+        barrier.wait()
     elif what == "result":
         return "é" * 6_000_000
     elif what == "memory":
-        return [bytearray(b"x") * 2**24 for _ in range(100)]
+        return len(bytearray(500 * 2**20))
     elif what == "processes":
         for _ in range(20):
             subprocess.Popen(["sleep", "50"])
@@ -166,6 +173,12 @@ def write_to_pipe(head: str = "", body: str = "", times: int = 1, tail: str = "\
     with open(4, "wb", closefd=False) as pipe:
         pipe.write((head + body * times + tail).encode())
     return "written"
+
+
+@toolset.tool
+def save(path: str):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("saved")
 
 
 @toolset.tool

@@ -61,7 +61,9 @@ def cli(project, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(package)
     monkeypatch.setenv("PYTHONPATH", str(package))
     monkeypatch.chdir(tmp_path)
-    table = f'[isolation.spy]\nread = ["{package}"]\nenv.PYTHONPATH = "{package}"\n'
+    keys = project.table(read=[str(package)], env={"PYTHONPATH": str(package)})
+    keys |= {f"env.{name}": value for name, value in keys.pop("env").items()}
+    table = "\n".join(["[isolation.spy]", *(f"{key} = {json.dumps(keys[key])}" for key in keys)])
     main = entry_points(group="console_scripts")["ciel"].load()
 
     def cli(top, *words):

@@ -1,7 +1,6 @@
 """A toolset that misbehaves harms neither host nor neighbour. The test makes every target."""
 
 import asyncio
-import itertools
 import json
 import os
 import socket
@@ -13,8 +12,6 @@ import pytest
 import ciel
 
 pytestmark = pytest.mark.slow
-
-_numbers = itertools.count()
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +29,12 @@ def toolbox(project, backend):
 
 @pytest.fixture
 def call(toolbox):
-    """Calls as a new tenant. The neighbour's worker must live on, with its state."""
-    before, tenant = toolbox.call("count", tenant_id="neighbour").data, f"t{next(_numbers)}"
+    """Calls as the tenant acme. The neighbour's worker must live on, with its state."""
+    before = toolbox.call("count", tenant_id="neighbour").data
 
     def call(name, on_progress=None, **arguments):
-        return toolbox.call(name, arguments, tenant_id=tenant, on_progress=on_progress)
+        return toolbox.call(name, arguments, tenant_id="acme", on_progress=on_progress)
 
-    call.tenant = tenant
     yield call
     assert toolbox.call("count", tenant_id="neighbour").data == before + 1
 
@@ -80,12 +76,11 @@ def test_spinning_ends_at_the_deadline_and_other_calls_learn_the_truth(
 ):
     async def both():
         began = asyncio.Event()
-        options = {"tenant_id": call.tenant, "on_progress": lambda *_: began.set()}
+        options = {"tenant_id": "acme", "on_progress": lambda *_: began.set()}
         waiting = asyncio.create_task(toolbox.acall("wait", **options))
         await began.wait()
-        return await toolbox.acall(
-            "spin", {"marker": marker[:]}, tenant_id=call.tenant
-        ), await waiting
+        spun = await toolbox.acall("spin", {"marker": marker[:]}, tenant_id="acme")
+        return spun, await waiting
 
     spun, waited = asyncio.run(both())
     assert spun.error_kind == "timeout"
@@ -95,28 +90,22 @@ def test_spinning_ends_at_the_deadline_and_other_calls_learn_the_truth(
 
 
 def test_a_crash_is_an_unknown_outcome_and_the_next_call_has_a_new_worker(call):
-    assert call("count").data == 1
+    assert call("count").error is None
     crashed = call("crash")
     assert crashed.error_kind == "outcome_unknown"
-    assert "exited with code 134" in crashed.error
+    assert "exited with code 134 (SIGABRT)" in crashed.error
     assert call("count").data == 1
-    assert call("broken_rule").error_kind == "denied"
 
 
 def test_floods_are_bounded(call):
     heard = []
     assert call("flood", lambda *report: heard.append(report), what="progress").text == "done"
-    assert 100 <= len(heard) < 2500
+    assert 100 <= len(heard) < 1400
     assert call("flood", what="output").text == "done"
+    assert call("flood", what="threads").text == "done"
     assert "over the limit of 32 MB" in call("flood", what="result").error
     assert "MemoryError" in call("flood", what="memory").error
     assert "more than 16 processes" in call("flood", what="processes").error
-
-
-def test_an_endless_message_stops_the_worker(call):
-    result = call("write_to_pipe", body="x" * 1000, times=40_000, tail="")
-    assert result.error_kind == "outcome_unknown"
-    assert "a message of over 32 MB" in result.error
 
 
 def test_workers_die_with_the_host(project, backend, marker, eventually, tmp_path):
@@ -125,7 +114,7 @@ def test_workers_die_with_the_host(project, backend, marker, eventually, tmp_pat
         "ciel.Toolbox(config=json.loads(sys.argv[1])).call('linger', {'marker': sys.argv[2]})"
     )
     words = [sys.executable, "-c", program, json.dumps(project.config(sandbox=backend)), marker]
-    with subprocess.Popen(words, env=os.environ | {"TMPDIR": str(tmp_path)}) as host:
+    with subprocess.Popen(words, env=os.environ | project.env | {"TMPDIR": str(tmp_path)}) as host:
         try:
             eventually(lambda: marker.processes() == 2)
         finally:

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ciel_sandbox._isolation.messages import BrokenMessage, decode
@@ -19,6 +19,7 @@ VALUES = st.recursive(
 
 
 @given(st.binary() | VALUES.map(lambda value: json.dumps(value).encode()))
+@example(b"[" * 100_000)
 def test_any_line(line):
     with suppress(BrokenMessage):
         decode(line)

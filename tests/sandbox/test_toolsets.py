@@ -172,6 +172,7 @@ def test_no_token_goes_to_a_toolset_unless_the_config_names_its_connection(proje
         assert toolbox.call("whoami", tenant_id="acme", user="ann").error_kind == "unknown_tool"
 
 
+@pytest.mark.slow
 def test_a_deferred_result_and_a_nested_approval_wait_in_the_ledger(project, tmp_path):
     from ciel_ledger import Ledger
 

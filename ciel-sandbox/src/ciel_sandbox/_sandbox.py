@@ -31,6 +31,8 @@ class Sandbox:
         network: Whether it has the host's network.
         read: Folders and files that it may read and run.
         write: Folders and files that it may also change.
+        no_write: Folders in which a write must fail unless it is granted. Bubblewrap would let a
+            write to a folder under `/tmp` succeed in the command's own `/tmp`, and then lose it.
         workspace: A folder to change that is also its `$HOME`. Bubblewrap shows it at `/workspace`.
         cwd: Where it starts, by default in `$HOME`. This grants no access.
         env: Its variables, over a few defaults. None comes from this process.
@@ -42,6 +44,7 @@ class Sandbox:
     network: bool = False
     read: Sequence[Path] = ()
     write: Sequence[Path] = ()
+    no_write: Sequence[Path] = ()
     workspace: Path | None = None
     cwd: Path | None = None
     env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
@@ -114,6 +117,7 @@ class Sandbox:
             network=self.network,
             read=tuple(map(_absolute, self.read)),
             write=tuple(map(_absolute, self.write)),
+            no_write=tuple(map(_absolute, self.no_write)),
             workspace=self.workspace and Path(self.workspace).resolve(),
             cwd=self.cwd and _absolute(self.cwd),
             env=self.env,

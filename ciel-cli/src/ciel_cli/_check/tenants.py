@@ -18,6 +18,7 @@ _ANYONE_ELSE = "any-other-tenant"
 _NO_MODEL = "none"
 _FILE_WRITERS = ("file_write", "file_edit")
 _FIX_FOR_FAULT = "Check its server and its settings. `ciel --verbose check` also shows the log."
+_FIX_IF_ISOLATED = "Check its settings. It reaches only what [isolation.{}] grants."
 _KEY_VARIABLES = {
     "openai": ["OPENAI_API_KEY"],
     "anthropic": ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"],
@@ -68,8 +69,10 @@ class ConfigCheck:
     ) -> Iterator[Finding]:
         faults = read_faults(toolbox, tenant_id)
         self.faulty.update(faults)
+        isolated = toolbox.config.isolated
         for name, reason in faults.items():
-            yield Finding("error", subject, fault_line(name, reason), _FIX_FOR_FAULT)
+            fix = _FIX_IF_ISOLATED.format(name) if name in isolated else _FIX_FOR_FAULT
+            yield Finding("error", subject, fault_line(name, reason), fix)
         tools = {tool.name: tool for tool in toolbox.all_tools(tenant_id=tenant_id)}
         self.tools.update(dict.fromkeys(tools.values()))
         owners = {t.toolset.name for t in tools.values() if t.toolset and t.toolset.settings}

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
 
 from ciel_sandbox._backends import seccomp
 from ciel_sandbox._backends.job import Job, Started, reap, scratch_folder, spawn, system_paths
@@ -110,6 +111,9 @@ def _options(job: Job, files: _Files) -> Iterator[str]:
     for link, target in _LINKS.items():
         yield from ("--symlink", target, link)
     yield from ("--proc", "/proc")
+    sealed = list(_folders_to_seal(job))
+    for name in sealed:
+        yield from ("--tmpfs", name)
     if job.cwd:  # It is empty, unless one of the mounts below fills it.
         yield from ("--dir", str(job.cwd))
     for path in job.read:
@@ -121,11 +125,19 @@ def _options(job: Job, files: _Files) -> Iterator[str]:
     if job.workspace:
         yield from ("--bind", str(job.workspace), home)
     yield from ("--chdir", str(job.cwd or home))
-    for name in ("/proc", *covered, "/"):
+    for name in ("/proc", *covered, *sealed, "/"):
         yield from ("--remount-ro", name)
 
     for name, value in job.environment(home=home, scratch="/tmp").items():
         yield from ("--setenv", name, value)
+
+
+def _folders_to_seal(job: Job) -> Iterator[str]:
+    """Outside /tmp, all that is not granted is read-only already."""
+    for folder in job.no_write:
+        is_granted = any(folder.is_relative_to(path) for path in (*job.read, *job.write))
+        if Path("/tmp") in folder.parents and not is_granted:
+            yield str(folder)
 
 
 def _holds(entry: os.DirEntry[str]) -> bool:

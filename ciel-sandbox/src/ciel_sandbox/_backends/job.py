@@ -38,6 +38,7 @@ class Job:
     network: bool = False
     read: tuple[Path, ...] = ()
     write: tuple[Path, ...] = ()
+    no_write: tuple[Path, ...] = ()
     workspace: Path | None = None
     cwd: Path | None = None
     env: Mapping[str, str] = attrs.field(factory=dict, repr=False)

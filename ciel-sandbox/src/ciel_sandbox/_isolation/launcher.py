@@ -5,6 +5,8 @@ import site
 import sys
 from pathlib import Path
 
+import attrs
+
 from ciel.runtime import Config, tenant_segment
 from ciel_sandbox._errors import SandboxError
 from ciel_sandbox._process import SandboxedProcess
@@ -45,4 +47,6 @@ def launch(config: Config, name: str, tenant_id: str | None, root: Path | None) 
     if user_site(python):
         env["PYTHONUSERBASE"] = site.getuserbase()
     words = [python, "-P", _SCRIPTS / "launch.py", name, config.folder, table.workspace or ""]
-    return table.to_sandbox(read=read, write=write, env=env).start([*_MOVE_PIPES, *map(str, words)])
+    sandbox = table.to_sandbox(read=read, write=write, env=env)
+    # Relative paths in the settings start at the config's folder.
+    return attrs.evolve(sandbox, no_write=[config.folder]).start([*_MOVE_PIPES, *map(str, words)])

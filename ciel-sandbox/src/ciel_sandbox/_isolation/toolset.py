@@ -153,7 +153,13 @@ class IsolatedToolset:
 
         async def needs_approval(call: ciel.Call) -> bool:
             request = {"kind": "approval", "tool": name, "arguments": dict(call.arguments)}
-            return await self._ask_rule(request, call.context, seconds) is not False
+            try:
+                return await self._ask_rule(request, call.context, seconds) is not False
+            except (ciel.ToolUnavailable, WorkerLost) as error:
+                # Raising would deny the call for good, even one that a person has approved.
+                why = call.context.mask(str(error))
+                _log.warning("The approval rule of %r gave no answer, so it asks: %s", name, why)
+                return True
 
         async def is_available(context: ciel.Context) -> bool:
             request = {"kind": "available", "tool": name}
@@ -227,7 +233,10 @@ class IsolatedToolset:
         for tool in await context.atools():
             if tool.name == call.name and tool.toolset is self.toolset:
                 return await context.acall(call.name, call.arguments, key=call.key)
-        text = f"The tool did not run: `calls` of [isolation.{self._name}] does not name it."
+        text = (
+            f"The tool did not run: {self._name!r} offers this caller no such tool, "
+            f"and `calls` of [isolation.{self._name}] does not name it."
+        )
         refusal = ciel.ToolResult(name=call.name[:256], error=text, error_kind="denied")
         return ciel.ToolResult.from_dict(refusal.to_dict() | {"text": f"Error: {text}"})
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import select
+import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -25,6 +26,7 @@ _KEPT_OUTPUT_BYTES = 2000
 _MOST_UNSENT_BYTES = 4 * MAX_MESSAGE_BYTES
 _REST_PER_SECOND_OF_WORK = 4
 _SHORTEST_REST = 0.005
+_SIGNALS = frozenset(signal.Signals)
 
 
 class Listener(Protocol):
@@ -277,7 +279,9 @@ class Worker:
         wait([process.exited], START_SECONDS)
         if process.stopped:
             self._stop(f"was stopped: i{process.stopped[1:].rstrip('.')}", True)
-        self._stop(f"exited with code {process.poll()}", True)
+        code = process.poll() or 0
+        cause = f" ({signal.Signals(code - 128).name})" if code - 128 in _SIGNALS else ""
+        self._stop(f"exited with code {code}{cause}", True)
 
 
 def _signal() -> Future[Any]:

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -25,6 +26,9 @@ MAX_SECRETS = 256
 MAX_TENANTS = 256
 FREE_PROGRESS = 100
 PROGRESS_SECONDS = 0.05
+# A thread's whole stack counts towards `memory_mb`. At the usual 8 MB, the threads of one tenant's
+# 64 calls would take half of the default.
+STACK_BYTES = 2 * 2**20
 
 Json = dict[str, Any]
 
@@ -95,6 +99,8 @@ class Host:
     ) -> ciel.ToolResult:
         if not isinstance(name, str):
             raise TypeError(f"A tool is called by its name, not by {name!r}. Pass tool.name.")
+        if not isinstance(arguments, Mapping | str | None):
+            raise TypeError(f"A tool's arguments are a dict, not a {type(arguments).__name__}.")
         async with self._room:
             number = next(self._numbers)
             answer = self.answers[number] = asyncio.get_running_loop().create_future()
@@ -118,11 +124,17 @@ class Host:
         is_due = time.monotonic() - self._reported_at >= PROGRESS_SECONDS
         if self._reports <= FREE_PROGRESS or is_due or done == total:
             self._reported_at = time.monotonic()
-            report = {"done": done, "total": total, "text": message and str(message)}
+            text = None if message is None else str(message)
             try:
-                send({"kind": "progress", "id": self._id, **report})
-            except ValueError:  # JSON has no infinity.
+                report = {"done": _number(done), "total": None if total is None else _number(total)}
+                send({"kind": "progress", "id": self._id, "text": text, **report})
+            except (TypeError, ValueError):  # It is no number, or one that JSON lacks.
                 return
+
+
+def _number(value: Any) -> float:
+    """The host stops a worker for any other type, such as a `Decimal`."""
+    return value if type(value) is int else float(value)
 
 
 class Server:
@@ -254,7 +266,7 @@ def _raised(error: BaseException) -> Json:
     known = ciel.TokenRejected, ciel.ToolUnavailable, ciel.ToolError, ciel.ConfigError
     return {
         "base": next((kind.__name__ for kind in known if isinstance(error, kind)), "Exception"),
-        "name": type(error).__name__[:100],
+        "name": re.sub(r"\W", "_", type(error).__name__)[:100],
         "frames": "".join(traceback.format_tb(error.__traceback__))[-4000:],
         "pending": getattr(error, "pending", False) is True,
         "connection": error.connection if isinstance(error, ciel.TokenRejected) else None,
@@ -277,12 +289,15 @@ def _secrets_in(value: Any) -> Iterator[str]:
 def main(name: str, folder: str, workspace: str) -> None:
     for descriptor in REQUESTS, REPLIES:
         os.set_inheritable(descriptor, False)
+    threading.stack_size(STACK_BYTES)
     try:
         toolset = load_toolset(name)
     except ciel.CielError as error:
         sys.exit(str(error))
     if not workspace and toolset.settings and issubclass(toolset.settings, ciel.WorkspaceSettings):
         sys.exit(f'It works in a folder. Set workspace = "write" or "read" in [isolation.{name}].')
+    if workspace and not (toolset.settings and "root" in toolset.settings.model_fields):
+        sys.exit(f"It has no setting `root`. In [isolation.{name}], use `write`, not `workspace`.")
     asyncio.run(Server(toolset, folder).serve())
 
 
