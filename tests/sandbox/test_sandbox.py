@@ -14,7 +14,8 @@ from support import ROOT, run
 
 
 def test_a_command_has_pipes_and_can_be_killed(backend):
-    process = Sandbox(backend=backend, env={"A": "b"}).start(["sh", "-c", "echo $A; exec cat"])
+    sandbox = Sandbox(backend=backend, env={"A": "b"}, read=["/usr"])
+    process = sandbox.start(["sh", "-c", "echo $A; exec cat"])
     with process.stdin, process.stdout, process.stderr:
         process.stdin.write(b"one\n")
         assert [process.stdout.readline() for _ in range(2)] == [b"b\n", b"one\n"]
@@ -26,6 +27,8 @@ def test_paths_that_are_missing_or_could_be_swapped_are_refused(faults, tmp_path
     (inner := tmp_path / "inner").mkdir()
     with pytest.raises(SandboxError, match="does not exist"):
         Sandbox(read=[tmp_path / "absent"]).start(["true"])
+    with pytest.raises(SandboxError, match="the whole system"):
+        Sandbox(read=["/"]).start(["true"])
     with pytest.raises(SandboxError, match="which is writable"):
         Sandbox(read=[inner], write=[tmp_path]).start(["true"])
 

@@ -138,6 +138,8 @@ def _check_paths(job: Job) -> None:
     for path in (*job.read, *job.write):
         if not path.exists():
             raise SandboxError(f"{path} does not exist. Create it, or take it out of the config.")
+        if path.resolve() == Path("/"):  # Its /proc would show the host's variables.
+            raise SandboxError(f"{path} is the whole system. Grant only the folders that it needs.")
         # A command could swap it for a link to anywhere, which the next one would be given.
         steps = [step.resolve() for step in path.parents] if writable else []
         for folder in writable:

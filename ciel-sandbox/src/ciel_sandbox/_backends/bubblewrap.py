@@ -93,6 +93,7 @@ def _options(job: Job, files: _Files) -> Iterator[str]:
     system = system_paths(network=job.network)
     with os.scandir("/usr") as entries:
         covered = [entry.path for entry in entries if entry.path not in system and _holds(entry)]
+    covered = [name for name in covered if not _is_granted(Path(name), job)]
     yield from ("--ro-bind", "/usr", "/usr")
     for name in covered:
         yield from ("--tmpfs", name) if os.path.isdir(name) else ("--ro-bind", os.devnull, name)
@@ -135,9 +136,12 @@ def _options(job: Job, files: _Files) -> Iterator[str]:
 def _folders_to_seal(job: Job) -> Iterator[str]:
     """Outside /tmp, all that is not granted is read-only already."""
     for folder in job.no_write:
-        is_granted = any(folder.is_relative_to(path) for path in (*job.read, *job.write))
-        if Path("/tmp") in folder.parents and not is_granted:
+        if Path("/tmp") in folder.parents and not _is_granted(folder, job):
             yield str(folder)
+
+
+def _is_granted(folder: Path, job: Job) -> bool:
+    return any(folder.is_relative_to(path) for path in (*job.read, *job.write))
 
 
 def _holds(entry: os.DirEntry[str]) -> bool:
