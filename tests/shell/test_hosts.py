@@ -6,6 +6,8 @@ import ciel_shell
 from support import missing, run
 from support_host_programs import HOSTS, check_host
 
+pytestmark = pytest.mark.slow  # Each test starts a host of its own.
+
 
 def require(sandbox):
     if fault := ciel_shell.probe_sandboxes()[sandbox]:

@@ -92,6 +92,7 @@ def test_a_process_outside_cannot_be_read_or_signalled(shell):
     check_process_is_out_of_reach(shell)
 
 
+@pytest.mark.slow
 def test_signals_are_confined_with_the_oldest_landlock(hosts, make_shell):
     shell = make_shell(hosts("user", old_kernel=True), "landlock")
     check_process_is_out_of_reach(shell)

@@ -88,6 +88,7 @@ async def test_a_long_command_gets_a_lower_priority(toolbox):
     assert (await toolbox.acall("shell", {"command": command})).output["exit_code"] == 0
 
 
+@pytest.mark.slow
 async def test_a_flood_of_output_gets_a_share_of_the_host_and_loses_nothing(toolbox):
     await toolbox.acall("shell", {"command": "true"})
     async with running(toolbox, r"yes $'\e[2K 50%' | tr '\n' '\r'", 6):

@@ -77,6 +77,7 @@ def test_a_frame_may_be_split_between_reads(run):
     assert shown["stdout"] == "old\n█ ok"
 
 
+@pytest.mark.slow
 def test_where_reads_end_changes_nothing(run):
     @settings(max_examples=60, deadline=None, derandomize=True)
     @given(st.lists(st.sampled_from([text for text in SHOWN if "999" not in text]), max_size=6))

@@ -81,6 +81,7 @@ def test_unsafe_or_missing_folders_are_refused(tmp_path):
     assert "cannot be created" in call(tmp_path / "file", "true").error
 
 
+@pytest.mark.slow
 def test_a_broken_bubblewrap_is_passed_over_or_refused(make_shell, tmp_path):
     fake = tmp_path / "bwrap"
     fake.write_text("#!/bin/sh\necho 'bwrap: no user namespaces' >&2; exit 1\n")
@@ -96,6 +97,7 @@ def test_a_broken_bubblewrap_is_passed_over_or_refused(make_shell, tmp_path):
         host.close()
 
 
+@pytest.mark.slow
 def test_with_no_sandbox_nothing_runs_unless_the_operator_says_so(make_shell, tmp_path):
     (tmp_path / "landlockpy.py").write_text("raise OSError('no Landlock here')")
     host = Host(env={"PATH": str(tmp_path), "PYTHONPATH": str(tmp_path)})
@@ -140,6 +142,7 @@ def test_the_host_keeps_its_rights_and_leaks_no_descriptor(tmp_path, sandbox, ev
     socket.socket().close()
 
 
+@pytest.mark.slow
 def test_a_host_that_inherits_orphans_collects_no_zombies(tmp_path, sandbox):
     libc, child_subreaper = ctypes.CDLL(None), 36  # how a container's first process behaves
     assert libc.prctl(child_subreaper, 1, 0, 0, 0) == 0
