@@ -15,7 +15,7 @@ POSTGRES = pytest.param("postgresql", marks=pytest.mark.slow)
 TABLES = (
     *("runs", "approvals", "calls", "audit", "steps", "contents"),
     *("sessions", "messages", "turns", "requests", "totals", "rates"),
-    *("grants", "authorizations", "registrations"),
+    *("grants", "authorizations", "registrations", "vault_sign_ins"),
 )
 
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import click
 import pytest
 
-from ledger.test_commands import ciel
+from ledger.test_commands import MODEL, ciel
 from support_oauth import KEY, status_of
 
 TOOLS = '''
@@ -77,11 +77,39 @@ def test_signing_in_on_loopback_listing_and_disconnecting(provider, on_link):
     assert "not connected" in ciel("connect git --user ann --disconnect", exits=1).stderr
 
 
-def test_pasting_the_address_and_rotating_the_key(provider, on_link, monkeypatch):
+@pytest.fixture
+def paste(provider, on_link, monkeypatch):
+    """Sign a user in by pasting the address that the browser ends at."""
     answers = []
     on_link(lambda link: answers.append(provider.consent(link)))
     monkeypatch.setattr(click, "prompt", lambda *_, **__: f" {answers[-1]} ")
-    ciel("connect git --user ann --paste")
+    return lambda options: ciel(f"connect git --paste {options}")
+
+
+def test_the_advice_names_the_runs_user_and_config(paste):
+    Path("model.py").write_text(MODEL)
+    Path("ciel.toml").rename("other.toml")
+    options = "--config other.toml --tools mail.py --tools model.py --model scripted:any"
+    prompt = json.dumps(["send", {"to": "x@x.example"}])
+    waiting = ciel(f"run {options} --user ann --json", prompt, exits=3)
+    run_id = json.loads(waiting.stdout)["run_id"]
+    again = ciel(f"resume {run_id} {options}", exits=3)
+    assert "ciel connect git --config other.toml --user ann\n" in again.stderr
+    done = paste("--config other.toml --user ann")
+    assert f"ciel resume {run_id} --config other.toml\n" in done.stderr
+
+
+def test_erasing_revokes_tokens_and_needs_no_key(provider, paste, monkeypatch):
+    paste("--user ann"), paste("--user bob")
+    assert ciel("ledger erase --user ann --yes").stdout == "Records deleted: 1\n"
+    assert [provider.user_of(token) for token in provider.issued[::2]] == [None, "ann"]
+    monkeypatch.delenv("CIEL_TOKEN_KEYS")
+    done = ciel("ledger erase --user bob --yes")
+    assert (done.stdout, "without being revoked" in done.stderr) == ("Records deleted: 1\n", True)
+
+
+def test_rotating_the_key(paste, monkeypatch):
+    paste("--user ann")
     new = ciel("connect --new-key").stdout.strip()
     monkeypatch.setenv("CIEL_TOKEN_KEYS", f"{new},{KEY}")
     assert ciel("connect --rotate-key").stdout == "Encrypted anew: 1\n"
@@ -96,3 +124,6 @@ def test_mistakes_are_explained():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         line = CONNECT.replace(":0/", f":{taken.getsockname()[1]}/")
         assert "--paste" in ciel(line, exits=1).stderr
+    with open("ciel.toml", "a") as config:
+        config.write("[tenants.acme]")
+    assert "Did you mean 'acme'" in ciel("connect --tenant acmee --user ann").stderr

@@ -206,6 +206,18 @@ def test_a_disconnect_deletes_even_if_the_provider_cannot_revoke(open_host, prov
     assert (host.is_connected(), "could not be revoked" in caplog.text) == (False, True)
 
 
+def test_disconnecting_all_stops_asking_a_provider_that_is_down(open_host, provider, caplog):
+    host = open_host({"git": provider.table(revocation_url=f"{provider.url}/token")})
+    for user in "abcdefghi":
+        host.sign_in(user=user)
+    with pytest.raises(ciel.ConfigError, match="need a key"):
+        open_host({}, keys=[]).connections.disconnect_all(tenant_id="acme")
+    asked = []
+    provider.before_token = lambda form: asked.append(form) or (503, "text/plain", "Down")
+    assert host.connections.disconnect_all(tenant_id="acme") == 9
+    assert (len(asked), caplog.text.count("could not be revoked")) == (8, 9)
+
+
 # What a token is bound to
 
 

@@ -173,15 +173,18 @@ def test_a_sign_in_that_ends_just_after_the_source_has_answered_is_not_missed(ho
     assert host.ledger.pending(**ACME) == []
 
 
+class Vault:
+    def __init__(self, source):
+        self.source = source
+
+    @ciel.hookimpl
+    def ciel_connection_source(self):
+        return self.source
+
+
 def test_a_hosts_own_vault_needs_neither_a_table_nor_a_key(host, open_host):
     tokens = {}
-
-    class Vault:
-        @ciel.hookimpl
-        def ciel_connection_source(self):
-            return lambda request: tokens.get(request.context.user)
-
-    own = open_host({}, keys=[], plugins=[Vault()])
+    own = open_host({}, keys=[], plugins=[Vault(lambda request: tokens.get(request.context.user))])
     run = own.start()
     with pytest.raises(SignInError, match="no connection 'git'"):
         own.begin(sign_in_id=run.pending[0].id)
@@ -190,6 +193,28 @@ def test_a_hosts_own_vault_needs_neither_a_table_nor_a_key(host, open_host):
     assert [entry.id for entry in own.ledger.complete_sign_ins("git", **ANN)] == [run.pending[0].id]
     assert due(own) == {run.run_id}
     assert own.resume(run).status == "done"
+
+    tokens.clear()
+    run = own.start()
+    assert run.pending[0].kind == "sign_in"
+    tokens["ann"] = host.provider.issued[0]  # This time, the host does not tell the ledger.
+    assert own.resume(run).status == "done"
+    assert (own.ledger.pending(**ACME), due(own)) == ([], set())
+
+
+def test_a_token_that_enters_a_vault_just_after_it_has_answered_is_not_missed(host, open_host, sql):
+    host.sign_in()
+    answers = iter([None, host.provider.issued[0]])
+
+    def source(_):
+        if (token := next(answers)) is None:
+            assert host.ledger.complete_sign_ins("git", **ANN) == []
+        return token
+
+    assert open_host({}, plugins=[Vault(source)]).start().status == "done"
+    assert host.ledger.pending(**ACME) == []
+    host.ledger.erase(**ANN)
+    assert sql("SELECT * FROM ciel_vault_sign_ins") == []
 
 
 def test_pruning_keeps_what_waits_and_the_tokens(host, sql):
@@ -212,6 +237,17 @@ def test_no_secret_is_exported_or_stored_in_the_clear(host, sql):
     everything = json.dumps(exported) + str([sql(f"SELECT * FROM ciel_{t}") for t in tables])
     assert not any(token in everything for token in host.provider.issued)
     assert sql("SELECT encrypted FROM ciel_grants")[0][0] not in json.dumps(exported)
+
+
+def test_disconnecting_all_revokes_the_tokens_of_one_user_or_tenant(host):
+    def accepted():
+        return sorted(filter(None, map(host.provider.user_of, host.provider.issued)))
+
+    host.sign_in(), host.sign_in(user="bob"), host.sign_in(tenant_id="globex")
+    assert host.connections.disconnect_all(**ANN) == 1
+    assert (accepted(), host.is_connected(user="bob")) == (["ann", "bob"], True)
+    assert host.connections.disconnect_all(**ACME) == 1
+    assert (accepted(), host.is_connected(tenant_id="globex")) == (["ann"], True)
 
 
 def test_erasing_a_user_removes_their_tokens_and_links(host):

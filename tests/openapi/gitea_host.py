@@ -18,7 +18,7 @@ def resume(config, run_id):
 
 def call_in_eight_processes(config, user):
     """Fork workers as a web server does, so that the imports are paid for only once."""
-    importlib.import_module("authlib.integrations.httpx_client")
+    importlib.import_module("authlib.oauth2.rfc7523")
     with ciel.Toolbox(config=config) as toolbox:
         toolbox.tools(tenant_id="acme")
     forks = multiprocessing.get_context("fork")

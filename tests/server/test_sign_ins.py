@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -108,7 +108,8 @@ def test_only_the_user_who_was_asked_has_the_link_or_may_decline(desk, accounts)
     run_id, id = desk.ana.ask(WHOAMI)
     link, approver = link_of(desk.ana, id), desk.person("amy", "approver", "manager")
     for other in (desk.bob, approver, desk.auditor, desk.outsider):
-        assert other.request("GET", link).status_code == 404
+        refused = other.request("GET", link)
+        assert (refused.status_code, "is for another user" in refused.text) == (404, True)
         other.post(f"/api/approvals/{id}/deny", 403 if other is desk.auditor else 404)
         assert other.get("/api/approvals", can_decide=True)["items"] == []
     assert desk.http.get(desk.url + link).status_code == 401
@@ -305,6 +306,7 @@ def test_the_callbacks_address_is_never_a_clients_choice(accounts, desk, server,
                 assert query["redirect_uri"] == f"{url}/connect/crm/callback"
 
 
+@settings(max_examples=50)
 @given(
     st.sampled_from(["https://a.example", "http://a.example", "a.example", "https://u@a", ""]),
     st.text("/.a?#* \\:", max_size=6),

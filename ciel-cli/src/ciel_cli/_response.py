@@ -80,25 +80,25 @@ def show_concerns(concerns: Iterable[str], indent: str = "  ") -> None:
         note(f"{indent}! {one_line(concern)}", fg="yellow")
 
 
-def sign_in_advice(calls: Iterable[PendingCall]) -> list[str]:
+def sign_in_advice(calls: Iterable[PendingCall], user: str | None = None) -> list[str]:
     """Say how to sign in, once for each connection that these calls wait for."""
     names = dict.fromkeys(call.data["connection"] for call in calls if call.kind == "sign_in")
-    return [f"Sign in with: {_connect_command(name)}" for name in names]
+    return [f"Sign in with: {_connect_command(name, user)}" for name in names]
 
 
-def show_ending(response: ciel.AgentResponse) -> None:
+def show_ending(response: ciel.AgentResponse, user: str | None = None) -> None:
     if response.status == "waiting":
-        _show_waiting(response)
+        _show_waiting(response, user)
     elif response.status in _ENDINGS:
         note(_ENDINGS[response.status], fg="yellow")
 
 
-def _show_waiting(response: ciel.AgentResponse) -> None:
+def _show_waiting(response: ciel.AgentResponse, user: str | None) -> None:
     kinds = {call.kind for call in response.pending}
     reason = " for approval of:" if kinds == {"approval"} else " for:" if kinds else "."
     note(f"Run {response.run_id} is waiting{reason}")
     show_pending(response.pending)
-    for line in sign_in_advice(response.pending):
+    for line in sign_in_advice(response.pending, user):
         note(line)
     if steps := [how for kind, how in _HOW_TO_ANSWER.items() if kind in kinds]:
         advice = f"{' and '.join(steps)}, then".capitalize()
@@ -125,7 +125,7 @@ def limit_advice(error: ciel.LimitExceeded, run: ciel.AgentResponse) -> str:
     return f"The run is stored. {when}: {_resume_command(run)}"
 
 
-def _connect_command(name: str) -> str:
+def _connect_command(name: str, user: str | None) -> str:
     """The token must be stored for the same tenant and user, in the same ledger."""
     context = click.get_current_context(silent=True)
     given = context.params if context else {}
@@ -133,7 +133,7 @@ def _connect_command(name: str) -> str:
     for option, value in [("--config", "config_path"), ("--tenant", "tenant_id")]:
         if given.get(value):
             words += [option, str(given[value])]
-    return shlex.join([*words, "--user", given.get("user") or "USER"])
+    return shlex.join([*words, "--user", one_line(user or given.get("user") or "USER")])
 
 
 def _resume_command(response: ciel.AgentResponse) -> str:

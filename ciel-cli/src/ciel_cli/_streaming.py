@@ -12,15 +12,18 @@ from ciel_cli._output import print_text
 from ciel_cli._response import limit_advice, print_response, show_ending, show_result
 
 
-def print_stream(events: AsyncIterator[Event], *, as_json: bool = False) -> ciel.AgentResponse:
+def print_stream(
+    events: AsyncIterator[Event], *, as_json: bool = False, user: str | None = None
+) -> ciel.AgentResponse:
     """Show the events of `astream` or `astream_resume` as `ciel run` does, and return the response.
 
-    With `as_json`, stdout gets one object at the end, also if the run breaks off.
+    With `as_json`, stdout gets one object at the end, also if the run breaks off. `user` is the
+    run's user, for the advice on how to sign in, if the command has no `--user`.
     """
     stream = RunStream(LiveOutput(text=not as_json), as_json=as_json)
     response = stream.follow(events)
     show_faults(response.faults)
-    stream.show_ending(response)
+    stream.show_ending(response, user)
     return response
 
 
@@ -45,14 +48,14 @@ class RunStream:
             self._show_broken_run(error)
             raise
 
-    def show_ending(self, response: ciel.AgentResponse) -> None:
+    def show_ending(self, response: ciel.AgentResponse, user: str | None = None) -> None:
         if self._as_json:
             print_response(response, as_json=True)
             return
         # A run that had already ended has no events, and a typed answer may have come as a call.
         if response.status == "done" and response.text and not self._has_answered:
             print_text(response.text)
-        show_ending(response)
+        show_ending(response, user)
 
     async def _relay(self, events: AsyncIterator[Event]) -> ciel.AgentResponse:
         try:

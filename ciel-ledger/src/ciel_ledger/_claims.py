@@ -154,6 +154,7 @@ def claim(database: Database, call: ciel.Call, terms: Terms) -> Claim | Unrenewe
             record_id = _audit.begin(tx, about, lease, approved)
             hold = _take_hold(tx, call, key_hash, begun, record_id, lease)
             _withdraw(tx, approval)
+            _sign_ins.complete_unneeded(tx, sign_in)
             run_id, waits_until = (
                 (begun.run_id, begun.waits_until) if begun else (call.run_id, None)
             )

@@ -16,6 +16,7 @@ from ciel_ledger import _audit, _claims, _review, _sign_ins
 from ciel_ledger._backlog import Backlog, Write
 from ciel_ledger._connections.store import TokenStore
 from ciel_ledger._database import Database
+from ciel_ledger._engines import Transaction
 from ciel_ledger._leases import LOOKS, RENEW_CALLS, RETRY_SECONDS, Leases
 from ciel_ledger._outages import Outages
 from ciel_ledger._values import LedgerError
@@ -47,6 +48,7 @@ class Journal:
         self._recorded = weakref.WeakSet[ciel.Call]()
         self._unapproved = weakref.WeakSet[ciel.Call]()
         self._met_outage = weakref.WeakSet[ciel.Call]()
+        self._vault_sign_ins_seen = weakref.WeakKeyDictionary[ciel.Call, set[datetime]]()
 
     async def review(self, call: ciel.Call) -> ciel.Decision:
         """What a person has said of the call. A new one goes into the inbox."""
@@ -57,7 +59,16 @@ class Journal:
 
     async def sign_in(self, call: ciel.Call, request: TokenRequest) -> ciel.Decision:
         """What has become of the sign-in that the call needs. A new one goes into the inbox."""
-        has_token_come = functools.partial(self._tokens.has_token_come, request)
+        seen = self._vault_sign_ins_seen.setdefault(call, set())
+
+        def has_token_come(tx: Transaction) -> bool:
+            # The ledger cannot look into a host's vault, so it has the vault asked once more.
+            latest = _sign_ins.recent_vault_sign_in(tx, request)
+            if latest is not None and latest not in seen:
+                seen.add(latest)
+                return True
+            return self._tokens.has_token_come(request, tx)
+
         return await self._run(
             call, _sign_ins.ask, self._database, call, request, self._ttl, has_token_come
         )

@@ -5,12 +5,14 @@
 3. A call that lacks a token again gets a new entry. A refusal or an expiry stands for its key.
 4. A model repeats a call when its user writes again. Such a call joins the one that waits, and is
    claimed under that call's key, so that one sign-in does not make both run.
+5. A sign-in may end after the token sources have answered, and before the entry is stored. The
+   call then gets no entry, and the sources are asked again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -21,10 +23,12 @@ from ciel.runtime import TokenRequest
 from ciel_ledger import _identity, _inbox
 from ciel_ledger._database import Database
 from ciel_ledger._engines import Transaction
-from ciel_ledger._tables import JOINED, approvals, hashed, one_tenant, owned_by
+from ciel_ledger._tables import JOINED, approvals, hashed, one_tenant, owned_by, vault_sign_ins
 from ciel_ledger._values import Approval
 
 _CHALLENGE_CHARS = 8192
+# It is far longer than a call takes from asking a vault to storing its entry.
+_KEEP_VAULT_SIGN_IN = timedelta(minutes=10)
 
 
 def lock_of(tenant_id: str | None, user: str | None, connection: str) -> tuple[object, ...]:
@@ -170,12 +174,37 @@ def complete_in(
     return completed
 
 
+def complete_unneeded(tx: Transaction, entry: sa.Row[Any] | None) -> None:
+    """A call starts with a token from a host's vault, although its entry still waits."""
+    if entry is not None and entry.status == "pending":
+        _inbox.close(tx, entry, status="completed", decided_by=entry.user)
+
+
 def complete(
     database: Database, connection: str, tenant_id: str | None, user: str
 ) -> list[Approval]:
     check_user(user)
     with database.write(*lock_of(one_tenant(tenant_id), user, connection)) as tx:
+        row = {"tenant_id": tenant_id, "id": hashed(user, connection), "user": user}
+        tx.sql.execute(
+            vault_sign_ins.delete().where(_is_vault_sign_in(tenant_id, user, connection))
+        )
+        tx.sql.execute(vault_sign_ins.insert(), row | {"expires_at": tx.now + _KEEP_VAULT_SIGN_IN})
         return complete_in(tx, tenant_id, user, connection)
+
+
+def recent_vault_sign_in(tx: Transaction, request: TokenRequest) -> datetime | None:
+    """If `complete` was called lately, return a time that differs for each call of it."""
+    context, expires_at = request.context, vault_sign_ins.c.expires_at
+    own = _is_vault_sign_in(context.tenant_id, context.user, request.connection.name)
+    found: datetime | None = tx.sql.scalar(sa.select(expires_at).where(own, expires_at > tx.now))
+    return found
+
+
+def _is_vault_sign_in(
+    tenant_id: str | None, user: str | None, connection: str
+) -> sa.ColumnElement[bool]:
+    return owned_by(vault_sign_ins, tenant_id) & (vault_sign_ins.c.id == hashed(user, connection))
 
 
 def check_user(user: object) -> None:

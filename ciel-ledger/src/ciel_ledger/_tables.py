@@ -342,6 +342,16 @@ authorizations = _encrypted(
 # The clients that Ciel has registered with discovered providers.
 registrations = _encrypted("ciel_registrations")
 
+# A host has just said that its own vault has a token. The id is the hash of user and connection.
+vault_sign_ins = sa.Table(
+    "ciel_vault_sign_ins",
+    metadata,
+    sa.Column("tenant_id", TenantId, primary_key=True),
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("user_id", ExactText, key="user", nullable=False),
+    sa.Column("expires_at", Instant, nullable=False),
+)
+
 
 def of_run(table: sa.Table) -> sa.ColumnElement[bool]:
     """Match the rows of the run that the parameters `tenant` and `run` name."""

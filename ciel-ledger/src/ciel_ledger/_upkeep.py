@@ -29,12 +29,13 @@ from ciel_ledger._tables import (
     steps,
     totals,
     turns,
+    vault_sign_ins,
 )
 from ciel_ledger._values import ALL_TENANTS, AllUsers, Tenants, Users
 
 # In this order, an interruption repeats no call.
 _RECORDS = (runs, approvals, calls, audit, sessions, requests)
-_COUNTERS = (turns, totals, rates, authorizations)
+_COUNTERS = (turns, totals, rates, authorizations, vault_sign_ins)
 _PARTS_OF_RECORDS = (steps, contents, messages)
 
 _ROWS_PER_SCAN = 1000
@@ -117,6 +118,7 @@ def prune(database: Database, age: timedelta, tenant_id: Tenants, ttl: timedelta
         totals: totals.c.day < min(cutoff.date(), now.date().replace(day=1)).isoformat(),
         rates: rates.c.at < now - timedelta(minutes=1),
         authorizations: authorizations.c.expires_at <= now,
+        vault_sign_ins: vault_sign_ins.c.expires_at <= now,
         messages: _has_no_owner(messages),
         steps: _has_no_owner(steps),
         contents: (contents.c.stored_at < cutoff) & _has_no_owner(contents),

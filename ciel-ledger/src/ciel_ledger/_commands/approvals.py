@@ -12,7 +12,7 @@ import click
 
 import ciel
 import ciel_cli
-from ciel.runtime import resumed, run_sync
+from ciel.runtime import RunState, resumed, run_sync
 from ciel_cli import Setup
 from ciel_ledger._commands import shared
 from ciel_ledger._commands.edits import read_edits
@@ -155,20 +155,20 @@ def resume(
     if url and "ledger" in setup.config.plugins:
         raise click.UsageError("The config names a ledger already. Leave out --ledger.")
     toolbox = setup.toolbox(plugins=[shared.open_ledger(setup, url)] if url else [])
-    if toolbox.plugins.ask_one("ciel_run_store") is None:
+    if (store := toolbox.plugins.ask_one("ciel_run_store")) is None:
         raise ciel.ConfigError(shared.NO_LEDGER)
+    state = run_sync(store.load(run_id, tenant_id=setup.tenant_id))
     if not force:
-        _check_tools(toolbox, run_id, setup.tenant_id)
+        _check_tools(toolbox, state, setup.tenant_id)
     agent = setup.agent(toolbox=toolbox, instructions=instructions)
     events = agent.astream_resume(run_id, tenant_id=setup.tenant_id, roles=roles or None)
-    sys.exit(ciel_cli.exit_code(ciel_cli.print_stream(events, as_json=as_json)))
+    user = state.info.user if state else None
+    sys.exit(ciel_cli.exit_code(ciel_cli.print_stream(events, as_json=as_json, user=user)))
 
 
-def _check_tools(toolbox: ciel.Toolbox, run_id: str, tenant_id: str | None) -> None:
+def _check_tools(toolbox: ciel.Toolbox, state: RunState | None, tenant_id: str | None) -> None:
     """A forgotten `--tools` would end the call as `unknown_tool`, and waste its approval."""
     offered = {tool.spec.wire_name for tool in toolbox.all_tools(tenant_id=tenant_id)}
-    store = toolbox.plugins.ask_one("ciel_run_store")
-    state = run_sync(store.load(run_id, tenant_id=tenant_id))
     if state is None or toolbox.faults(tenant_id=tenant_id):  # During an outage, the call waits.
         return
     for call, answer in zip(state.calls, resumed(state).answers, strict=True):

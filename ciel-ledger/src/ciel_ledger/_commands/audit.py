@@ -7,10 +7,12 @@ from typing import Any
 
 import click
 
+import ciel
 import ciel_cli
 from ciel_cli import Setup
 from ciel_ledger._audit import OUTCOMES
 from ciel_ledger._commands import shared
+from ciel_ledger._connections.api import Connections
 from ciel_ledger._durations import read_duration
 from ciel_ledger._values import ALL_TENANTS, AuditRecord
 
@@ -83,18 +85,25 @@ def export(setup: Setup, user: str | None, url: str | None) -> None:
 @shared.ledger_option
 @ciel_cli.pass_setup(tools=False)
 def erase(setup: Setup, user: str | None, yes: bool, url: str | None) -> None:
-    """Delete all that is stored for a tenant or one user."""
+    """Delete all that is stored for a tenant or one user, and revoke their tokens."""
     if setup.tenant_id is None and user is None:
         raise click.UsageError("Say whose records to erase, with --tenant ID or --user NAME.")
     opened, tenant_id = shared.open_ledger(setup, url), shared.chosen_tenant(setup)
     owners = {"user": user, "tenant": tenant_id}
     whose = " of ".join(f"the {kind} {name!r}" for kind, name in owners.items() if name is not None)
-    question = (
-        f"Erase the conversations, runs, approvals, usage and audit trail of {whose} in {opened!r}?"
-    )
+    what = "conversations, runs, approvals, connections, usage and audit trail"
+    question = f"Erase the {what} of {whose} in {opened!r}?"
     if not yes and not click.confirm(question, err=True):
         raise click.ClickException("Nothing was erased.")
-    ciel_cli.print_text(f"Records deleted: {opened.erase(tenant_id=tenant_id, **_only(user))}")
+    count = 0
+    try:
+        count += Connections(opened, setup.config).disconnect_all(
+            tenant_id=tenant_id, **_only(user)
+        )
+    except ciel.ConfigError as error:  # A lost key must not keep anybody's data from being erased.
+        ciel_cli.print_text(f"Tokens are deleted without being revoked. {error}", err=True)
+    count += opened.erase(tenant_id=tenant_id, **_only(user))
+    ciel_cli.print_text(f"Records deleted: {count}")
 
 
 def _only(user: str | None) -> dict[str, str]:

@@ -10,6 +10,7 @@ import click
 
 import ciel
 import ciel_cli
+from ciel.runtime import did_you_mean
 from ciel_cli import Setup
 from ciel_ledger._commands import shared
 from ciel_ledger._commands.callback import Callback
@@ -75,6 +76,10 @@ def connect(
         ciel_cli.print_text(f"Encrypted anew: {connections.rotate_key()}")
         return
     tenant_id = shared.chosen_tenant(setup)
+    # It is no error, since a tenant source may know tenants that the config does not declare.
+    declared = setup.config.tenants
+    if tenant_id and tenant_id not in declared and (hint := did_you_mean(tenant_id, declared)):
+        ciel_cli.print_text(f"The config declares no tenant {tenant_id!r}.{hint}", err=True)
     if not name:
         _list(connections.list(tenant_id=tenant_id, user=user), as_json)
     elif not disconnect:
@@ -105,9 +110,11 @@ def _sign_in(
         answer = callback.wait(link)
     done = connections.finish(connection.name, answer, tenant_id=tenant_id, user=user)
     ciel_cli.print_text(f"Connected {user} to {connection.name}.")
-    tenant = ["--tenant", tenant_id] if tenant_id else []
+    config_path = click.get_current_context().params["config_path"]
+    options = ["--config", str(config_path)] if config_path else []
+    options += ["--tenant", tenant_id] if tenant_id else []
     for run_id in dict.fromkeys(entry.run_id for entry in done.completed if entry.run_id):
-        command = shlex.join(["ciel", "resume", run_id, *tenant])
+        command = shlex.join(["ciel", "resume", run_id, *options])
         ciel_cli.print_text(f"A run has waited for this. To go on: {command}", err=True)
 
 

@@ -1,7 +1,10 @@
 """What a host calls to let its users sign in to other services."""
 
+import asyncio
 import builtins
 import contextlib
+import functools
+import logging
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,12 +20,22 @@ from ciel_ledger._connections.settings import check_installed, is_safe_url, read
 from ciel_ledger._connections.store import LINK_MINUTES
 from ciel_ledger._engines import Transaction
 from ciel_ledger._ledger import Ledger, token_store
-from ciel_ledger._tables import authorizations, grants, one_tenant, owned_by
-from ciel_ledger._values import ALL_TENANTS, ConnectionStatus, FinishedSignIn, SignInError
+from ciel_ledger._tables import authorizations, grants, of_user, one_tenant, owned_by
+from ciel_ledger._values import (
+    ALL_TENANTS,
+    AllUsers,
+    ConnectionStatus,
+    FinishedSignIn,
+    SignInError,
+    Users,
+)
 
 _LONGEST_NOTE = 2000
 _LONGEST_QUERY = 32_000
 _FIELDS = ("state", "code", "iss", "error", "error_description")
+_ALL_USERS = AllUsers.ALL_USERS
+_REVOKED_AT_ONCE = 8
+_log = logging.getLogger("ciel.ledger")
 
 
 class Connections:
@@ -175,17 +188,48 @@ class Connections:
         had_any, removed = await self._database.arun(
             tenant_id, self._remove, tenant_id, user, connection
         )
-
-        async def work() -> None:
-            from ciel_ledger._connections.authorization import revoke
-
-            for account, grant in removed:
-                await revoke(account, grant)
-
-        if removed:
-            with contextlib.suppress(ciel.ToolUnavailable):
-                await self._store.background.run((tenant_id, connection), work)
+        await self._revoke(removed, out_of_reach=set())
         return had_any
+
+    def disconnect_all(self, *, tenant_id: str | None, user: Users = _ALL_USERS) -> int:
+        """Delete and revoke all tokens of a tenant or one `user` of it. Returns how many grants.
+
+        Call it before `ledger.erase`, which deletes tokens but cannot revoke them.
+        """
+        return run_sync(self.adisconnect_all(tenant_id=tenant_id, user=user))
+
+    async def adisconnect_all(self, *, tenant_id: str | None, user: Users = _ALL_USERS) -> int:
+        """The async version of `disconnect_all`."""
+        one_tenant(tenant_id)
+        total, out_of_reach = 0, set[tuple[str, str | None]]()
+        while True:
+            count, removed = await self._database.arun(
+                tenant_id, self._remove_some, tenant_id, user
+            )
+            if not count:
+                return total
+            total += count
+            await self._revoke(removed, out_of_reach)
+
+    async def _revoke(
+        self, removed: Sequence[tuple[Account, Grant]], out_of_reach: set[tuple[str, str | None]]
+    ) -> None:
+        """Revoke deleted grants. After an outage, that provider is not waited for again."""
+
+        async def revoke(account: Account, grant: Grant) -> None:
+            provider = (account.name, account.resource)
+            try:
+                if provider in out_of_reach:
+                    raise ciel.ToolUnavailable("Its provider has just failed to answer.")
+                work = functools.partial(_revoke_at_provider, account, grant)
+                await self._store.background.run((account.tenant_id, account.name), work)
+            except ciel.ToolError as error:
+                if isinstance(error, ciel.ToolUnavailable):
+                    out_of_reach.add(provider)
+                message = "A token of %r for the user %r was deleted, but could not be revoked. %s"
+                _log.warning(message, account.name, account.user, error)
+
+        await asyncio.gather(*(revoke(account, grant) for account, grant in removed))
 
     def rotate_key(self) -> int:
         """Encrypt all tenants' tokens under the first of `token_keys`. Returns how many changed.
@@ -268,7 +312,7 @@ class Connections:
             if account := self._account(tenant_id, user, name, resource):
                 found[name] = _status(name, account.resource, account.table.scopes)
         for row in rows:
-            account, grant = self._read(tx, row, user)
+            account, grant = self._read(tx, row)
             if account and grant and (grant.refresh_token or not grant.has_expired):
                 found[account.name] = _status(account.name, account.resource, grant.scopes, grant)
             else:  # It is listed all the same, so that its user can delete it.
@@ -287,16 +331,41 @@ class Connections:
         with self._database.write(*_sign_ins.lock_of(tenant_id, user, name)) as tx:
             tx.sql.execute(delete(authorizations))
             rows = tx.sql.execute(delete(grants).returning(grants)).all()
-        read = [self._read(tx, row, user) for row in rows]
-        return bool(rows), [(account, grant) for account, grant in read if account and grant]
+        return bool(rows), self._readable(tx, rows)
 
-    def _read(
-        self, tx: Transaction, row: sa.Row[Any], user: str
-    ) -> tuple[Account | None, Grant | None]:
-        account = self._account(row.tenant_id, user, row.connection, row.resource)
-        if account is None or account.id != row.id:
-            return None, None
-        return account, self._store.grant_in(tx, row, account)
+    def _remove_some(
+        self, tenant_id: str | None, user: Users
+    ) -> tuple[int, Sequence[tuple[Account, Grant]]]:
+        """Delete a few grants. Return how many, and those that can be revoked."""
+        own = (owned_by(grants, tenant_id), of_user(grants, user))
+        with self._database.write() as tx:
+            ids = tx.sql.scalars(sa.select(grants.c.id).where(*own).limit(_REVOKED_AT_ONCE)).all()
+            if ids:
+                self._check_setup()  # Without a key, they would be gone and could not be revoked.
+            delete = grants.delete().where(*own, grants.c.id.in_(ids))
+            rows = tx.sql.execute(delete.returning(grants)).all()
+        return len(rows), self._readable(tx, rows)
+
+    def _readable(
+        self, tx: Transaction, rows: Sequence[sa.Row[Any]]
+    ) -> Sequence[tuple[Account, Grant]]:
+        read = [self._read(tx, row) for row in rows]
+        return [(account, grant) for account, grant in read if account and grant]
+
+    def _read(self, tx: Transaction, row: sa.Row[Any]) -> tuple[Account | None, Grant | None]:
+        with contextlib.suppress(ciel.ToolError):
+            account = account_of(
+                self._tables, row.tenant_id, row.user, row.connection, row.resource
+            )
+            if account and account.id == row.id:
+                return account, self._store.grant_in(tx, row, account)
+        return None, None
+
+
+async def _revoke_at_provider(account: Account, grant: Grant) -> None:
+    from ciel_ledger._connections.authorization import revoke
+
+    await revoke(account, grant)
 
 
 def _grants_of(tx: Transaction, tenant_id: str | None, user: str) -> Sequence[sa.Row[Any]]:

@@ -7,21 +7,17 @@
 
 from __future__ import annotations
 
-import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
-import ciel
 from ciel_ledger._connections import discovery, oauth, providers
 from ciel_ledger._connections.accounts import Account, Grant, Provider
 from ciel_ledger._connections.refresh import keep_trying
 from ciel_ledger._connections.store import TokenStore
 from ciel_ledger._values import FinishedSignIn, SignInError
-
-_log = logging.getLogger("ciel.ledger")
 
 
 async def begin(
@@ -100,7 +96,4 @@ def _refusal(provider: Provider, query: Mapping[str, str]) -> str | None:
 
 async def revoke(account: Account, grant: Grant) -> None:
     provider = providers.current(account, grant.provider)
-    try:
-        await oauth.revoke(account, provider, grant.access_token, grant.refresh_token)
-    except ciel.ToolError as error:
-        _log.warning("A token was deleted, but could not be revoked. %s", error)
+    await oauth.revoke(account, provider, grant.access_token, grant.refresh_token)

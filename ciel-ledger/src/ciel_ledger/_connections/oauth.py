@@ -102,7 +102,8 @@ async def revoke(account: Account, provider: Provider, access: str, refresh: str
     form = {"token": refresh or access, "token_type_hint": hint}
     status, _, _ = await _post(account, provider, provider.revocation_url, form)
     if not 200 <= status < 300:
-        raise Refused(f"The provider of {account.name!r} answered HTTP {status}.")
+        failure = ciel.ToolUnavailable if status >= 500 or status in (408, 429) else Refused
+        raise failure(f"The provider of {account.name!r} answered HTTP {status}.")
 
 
 def described(code: str, description: object, hidden: Iterable[str] = ()) -> str:

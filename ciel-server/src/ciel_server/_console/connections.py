@@ -15,9 +15,13 @@ from starlette.responses import RedirectResponse, Response
 from ciel_ledger import SignInError
 from ciel_server._console.templating import address, render
 from ciel_server._console.visit import AGAIN, Visit
-from ciel_server._refusals import not_found, refusal_for
+from ciel_server._refusals import Refusal, refusal_for
 
 _OWN_PAGE = re.compile(r"(chat\?session=|inbox/|connections)[\w%.~+-]*", re.ASCII)
+_NOT_YOURS = (
+    "This link is for another user, or its request no longer exists. Open it in a browser where "
+    "you are signed in as the user who was asked."
+)
 
 
 async def show(visit: Visit) -> Response:
@@ -30,9 +34,9 @@ async def begin(visit: Visit) -> Response:
     """Send the browser to the provider, for a call that waits or by the connection's name."""
     request, name = visit.request, visit.request.path_params["name"]
     entry_id = visit.query("request") or None
-    entry = await visit.get("approvals", entry_id) if entry_id else None
-    if entry and (entry["kind"], entry["user"]) != ("sign_in", visit.caller.user):
-        raise not_found("approval")  # An auditor can read it, and gets the same answer as others.
+    entry = await _own_sign_in(visit, entry_id) if entry_id else None
+    if entry_id and not entry:
+        return _show_step(visit, "failed", 404, problem=_NOT_YOURS, back=None)
     page = _page_to_return_to(visit.query("then"), entry)
     if entry and entry["status"] == "completed":
         return _go_back(visit, page)
@@ -65,6 +69,17 @@ async def show_done(visit: Visit) -> Response:
     if not any(each["name"] == name and each["connected"] for each in listed["items"]):
         return RedirectResponse(visit.url("connections"), 303)
     return _show_step(visit, "done")
+
+
+async def _own_sign_in(visit: Visit, entry_id: str) -> Mapping[str, Any] | None:
+    """Return the entry if it is the caller's. An auditor can read others, but not use them."""
+    try:
+        entry: Mapping[str, Any] = await visit.get("approvals", entry_id)
+    except Refusal as refusal:
+        if refusal.status != 404:
+            raise
+        return None
+    return entry if (entry["kind"], entry["user"]) == ("sign_in", visit.caller.user) else None
 
 
 def _page_to_return_to(then: str, entry: Mapping[str, Any] | None) -> str:

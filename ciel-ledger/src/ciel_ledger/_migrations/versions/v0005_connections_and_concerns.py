@@ -34,6 +34,13 @@ def upgrade() -> None:
         sa.Column("expires_at", _INSTANT, nullable=False),
     )
     _create_encrypted("ciel_registrations")
+    op.create_table(
+        "ciel_vault_sign_ins",
+        sa.Column("tenant_id", sa.Text, primary_key=True),
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("user_id", sa.Text, nullable=False),
+        sa.Column("expires_at", _INSTANT, nullable=False),
+    )
     for table in ("ciel_grants", "ciel_authorizations"):
         op.create_index(f"{table}_user", table, ["tenant_id", "user_id", "connection"])
     _create_index_if_set("ciel_grants", "lease")
