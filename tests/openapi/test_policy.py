@@ -123,6 +123,13 @@ def test_a_fixed_value_holds_in_a_body_without_described_fields(offer):
     assert not is_refused(shop, body={"owner": "acme"})
 
 
+def test_a_fixed_credential_is_masked_but_not_the_key_of_a_project(offer, api):
+    fixed = {"projectKey": "PLATFORM", "signing_key": "hush-hush", "repo_key": "0a1b2c3d4e5f6a7b"}
+    shop = offer(one(parameters=list(map(parameter, fixed))), fixed=fixed)
+    api.add("/x", " ".join(fixed.values()).encode())
+    assert shop.ok("op")["body"] == "PLATFORM [secret] [secret]"
+
+
 def test_security_parameters_are_never_shown(offer, api):
     security = {"key": {"type": "apiKey", "in": "query", "name": "appid"}}
     parameters = [parameter("appid", required=True), parameter("token", "header"), parameter("q")]

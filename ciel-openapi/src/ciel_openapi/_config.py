@@ -19,6 +19,8 @@ TENANT = "{tenant_id}"
 _SECRET_NAME = re.compile(
     r"(?i)key|token|secret|passw|auth(?!ors?\b|_?or_)|credential|cookie|session|signature"
 )
+# Jira and others call the public name of a project its key.
+_PUBLIC_KEY_NAME = re.compile(r"keywords?|(project|space|issue|board|repo)[a-z_-]*keys?")
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.~-]{16,}")
 _FRAMING_HEADERS = ("content-length", "transfer-encoding", "connection")
 # With these, a tenant's request could pass for another one at the operator's proxy.
@@ -230,4 +232,6 @@ def _secrets_in(values: Mapping[str, Any]) -> Iterator[str]:
             yield from (part for part in parts if len(part) >= 8)
     for name, value in values.get("fixed", {}).items():
         if isinstance(value, str) and _SECRET_NAME.search(name) and len(value) >= 8:
-            yield value
+            is_public = _PUBLIC_KEY_NAME.fullmatch(name) and not _LIKE_A_KEY.fullmatch(value)
+            if not is_public:
+                yield value
