@@ -60,7 +60,8 @@ def test_a_limit_stops_the_script_and_tells_what_ran(shop, code, settings, kind,
 
 
 def test_the_wall_clock_ends_a_script_that_waits(shop):
-    result = shop.run("await asyncio.sleep(1e9)", timeout=0.1)
+    assert "a sleep of 1e+09 s would pass its limit" in shop.run("await asyncio.sleep(1e9)").error
+    result = shop.run("while True:\n    await asyncio.sleep(0.05)", timeout=0.1)
     assert (result.error_kind, result.error.split("\n")[1]) == ("timeout", "No call ran.")
     for timeout in (0.3, 3, 30):  # A slow machine may need longer to reach the call.
         result = shop.run("await note(text='a')\nawait hang()", timeout=timeout)

@@ -20,10 +20,12 @@ from pydantic_monty import ExternalSettledResult
 import ciel
 from ciel_code._names import SEARCH
 from ciel_code._prelude import MAX_ARGUMENT_CHARACTERS
+from ciel_code._settings import CodeSettings
 
 _MAX_BATCH_CHARACTERS = 10 * MAX_ARGUMENT_CHARACTERS
 _MAX_SEARCHES = 20
 _ACCOUNT_CHARACTERS = 8000
+_MOST_LISTED = 10
 _NEVER_BEGAN = ("unknown_tool", "invalid_arguments", "denied", "busy")
 
 
@@ -46,6 +48,7 @@ class _Call:
     read_only: bool
     outcome: str = "may have run"
     answer: str = ""
+    note: str = ""
 
 
 class Calls:
@@ -61,7 +64,7 @@ class Calls:
         ctx: ciel.Context,
         bindings: Mapping[str, Binding],
         search: Callable[[str], Awaitable[str]],
-        max_calls: int,
+        settings: CodeSettings,
         *,
         is_replay: bool,
     ) -> None:
@@ -70,7 +73,7 @@ class Calls:
         self._ctx = ctx
         self._bindings = bindings
         self._search = search
-        self._max_calls = max_calls
+        self._settings = settings
         self._batch: dict[int, Callable[[], Awaitable[ExternalSettledResult]]] = {}
         self._batch_characters = 0
         self._count = 0
@@ -85,8 +88,8 @@ class Calls:
             raise Stopped("it called a function that is not one of its tools")
         self._count += 1
         self._batch_characters += len(text)
-        if self._count > self._max_calls:
-            raise Stopped(f"it passed its limit of {self._max_calls:,} calls")
+        if self._count > self._settings.max_calls:
+            raise Stopped(f"it passed its limit of {self._settings.max_calls:,} calls")
         if self._batch_characters > _MAX_BATCH_CHARACTERS:
             raise Stopped(f"calls made at once may hold {_MAX_BATCH_CHARACTERS:,} characters")
         self.not_begun.add(str(function))
@@ -97,6 +100,8 @@ class Calls:
 
     async def sleep(self, seconds: float) -> ExternalSettledResult:
         if not self.is_catching_up:
+            if seconds >= (limit := self._settings.timeout):
+                raise Stopped(f"a sleep of {seconds:g} s would pass its limit of {limit:g} s")
             await asyncio.sleep(seconds)
         return {"return_value": None}
 
@@ -116,8 +121,20 @@ class Calls:
         unsure = [call for call in self._made if call.outcome == "may have run"]
         return bool(self._unknown) or any(not call.read_only for call in unsure)
 
+    def notes(self) -> list[str]:
+        """Say which calls did not run as they were written. The script cannot see that."""
+        return _first_few([f"{call.shown}: {call.note}" for call in self._made if call.note])
+
     def account(self) -> str:
         """Say which calls have run, so that the model's next script does not repeat them."""
+        # An exception names only one of the calls that were refused, and not its arguments.
+        refused = [call for call in self._made if call.outcome == "did not run"]
+        lines = _first_few([f"- {call.shown}{call.answer}" for call in refused])
+        return "\n".join(
+            [self._effects(), *(["These calls did not run:", *lines] if lines else [])]
+        )
+
+    def _effects(self) -> str:
         begun = [call for call in self._made if call.outcome != "did not run"]
         writes = [call for call in begun if not call.read_only]
         if not writes:
@@ -137,6 +154,7 @@ class Calls:
         arguments = {binding["renamed"].get(name, name): value for name, value in given.items()}
         result = await self._ctx.acall(binding["tool"], arguments)
         self.is_catching_up &= bool(result.metadata.get("replayed"))
+        call.note = _note_on(result)
         if result.error is None:
             call.outcome, call.answer = "ran", f": {_brief(result.text, 100)}"
             # `data` is masked, and unlike `output` it is the same when it comes from the ledger.
@@ -145,6 +163,8 @@ class Calls:
         if result.error_kind == "outcome_unknown":
             why = _brief(result.error, 500).rstrip(".")
             self._unknown = self._unknown or f"the outcome of {function} is unknown. {why}"
+        elif result.error_kind == "timeout":
+            call.outcome = "timed out and may have run"
         else:
             call.outcome = "did not run" if result.error_kind in _NEVER_BEGAN else "failed"
         message = f"{function} failed ({result.error_kind}): {result.error}"
@@ -171,6 +191,22 @@ def _arguments(text: str) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise Stopped("the arguments of a call are nested too deeply, or are not JSON")
     return arguments
+
+
+def _note_on(result: ciel.ToolResult) -> str:
+    notes = []
+    if edits := result.metadata.get("edited_arguments"):
+        notes.append(
+            f"The approver changed these arguments: {_brief(to_json(edits).decode(), 500)}."
+        )
+    if result.metadata.get("joined"):
+        notes.append("It was identical to an earlier call, and the two ran only once.")
+    return " ".join(notes)
+
+
+def _first_few(lines: list[str]) -> list[str]:
+    more = len(lines) - _MOST_LISTED
+    return [*lines[:_MOST_LISTED], f"[cut: there are {more} more]"] if more > 0 else lines
 
 
 def _shown(function: str, arguments: Mapping[str, Any]) -> str:

@@ -33,16 +33,26 @@ _ALWAYS_WRONG = (
 _WRONG_SCALAR = re.compile(
     r"Expected `(?P<expected>.*)`, found `(?:Literal\[.*\]|(?P<plain>str|int|float|bool))`$"
 )
+_IMPORTS = {
+    "collections": ("Counter", "OrderedDict", "defaultdict", "deque"),
+    "dataclasses": ("dataclass",),
+    "datetime": ("date", "timedelta", "timezone"),
+    "decimal": ("Decimal",),
+}
 _FIXES = {
     r"Coroutine|not awaited|'coroutine'": "Put `await` before the call.",
     r"imported module|No module named": f"Tools need no import. The modules are: {MODULES}.",
     r"asyncio. has no": "asyncio has only gather, create_task, wait, sleep and run.",
     r"positional arguments to": "Tools take keyword arguments only.",
+    r"RuntimeError. (?:object )?has no attribute": "Read a ToolError with str(error).",
+    r"type object '\w+' has no attribute": "Call the method on a value, as in a lambda.",
     r"has no attribute `\w+`$": 'A tool\'s objects are dicts, so write row["name"].',
     r"cannot suspend in this": "Call the tool in a `for` loop or a list comprehension instead.",
     r"suspension limit": "The clock stands still, so count the tries of a loop that waits.",
     r"' object has no attribute '": "A tool's objects are dicts, and a method must be called.",
     r"yield expressions": "Build a list instead.",
+    r"'del' statement": "Use pop() instead.",
+    r"method decorators": "Use a plain method or function instead.",
     r"subclassing 'Exception'": "Raise a built-in exception instead.",
     r"Permission denied|not supported in this environment": (
         "A script has no files, network or environment. Use a tool."
@@ -101,6 +111,11 @@ def advice_on_name(name: str, functions: Functions) -> str:
         return " A variable of the same name hides that tool. Rename the variable."
     if name in functions.ambiguous:
         return f" Several tools have that name. Write {' or '.join(functions.ambiguous[name])}."
+    if name == "datetime":
+        return " Add `import datetime`, or `from datetime import datetime`."
+    for module, members in _IMPORTS.items():
+        if name in members:
+            return f" Add `from {module} import {name}`."
     if name in MODULES.split(", "):
         return f" Add `import {name}`."
     if name in ("true", "false", "null"):

@@ -34,6 +34,9 @@ _FORKED = (
     "No script can run in this process, which was forked after its parent had run one. "
     "The host must fork before the first script, or start its processes with 'spawn'."
 )
+_NO_RESULT = (
+    "The script ended without a result. To get one, end it with an expression that is not indented."
+)
 _MAY_HAVE_GONE_FURTHER = (
     "The script was being resumed, and may have made further calls before it paused. "
     "Check their effects before you go on."
@@ -64,11 +67,11 @@ class Script:
         start = await self._ctx.aonce("start", mine)
         is_replay, settings = start["id"] != mine["id"], self._settings
         self._calls = Calls(
-            self._ctx, start["bindings"], self._search, settings.max_calls, is_replay=is_replay
+            self._ctx, start["bindings"], self._search, settings, is_replay=is_replay
         )
         self._deadline, has_begun = asyncio.timeout(settings.timeout), False
         if not claim_threads():
-            return self._failure(_FORKED)
+            return self._not_begun(_FORKED, "failed")
         try:
             async with self._deadline, slots:
                 has_begun = True
@@ -87,13 +90,18 @@ class Script:
             if self._printed.is_flooded:
                 return self._failure(f"The script printed over {MAX_PRINTED:,} characters.")
             if not has_begun:
-                return self._failure("Too many scripts are running. Try again later.", "busy")
+                return self._not_begun("Too many scripts are running. Try again later.", "busy")
             return self._failure(
                 f"The script passed its limit of {settings.timeout:g} s.", "timeout"
             )
         except Exception as error:  # Whatever went wrong, the model must learn which calls ran.
             detail = self._ctx.error_text(f"{type(error).__name__}: {error}"[:500])
             return self._failure(f"The script could not go on: {detail}")
+
+    def _not_begun(self, cause: str, kind: _Kind) -> ciel.ToolResult:
+        if self._calls.is_catching_up:  # A failure would end the script and waste its approval.
+            raise ciel.ToolUnavailable(cause)
+        return self._failure(cause, kind)
 
     def _stop_now(self) -> None:
         if not self._deadline.expired():
@@ -137,12 +145,11 @@ class Script:
             return self._failure(f"A call of {names} was never awaited, so it did not run.")
         room = self._settings.max_output_chars
         printed = self._printed.text(room if value is None else room // 2)
-        if value is not None:
-            return {"printed": printed, "result": value} if printed else value
-        return printed or (
-            "The script ended without a result. To get one, end it with an expression that is "
-            f"not indented. {self._calls.account()}"
-        )
+        if value is None:
+            value, printed = printed or f"{_NO_RESULT}\n{self._calls.account()}", ""
+        extras = {"notes": self._calls.notes(), "printed": printed}
+        extras = {key: extra for key, extra in extras.items() if extra}
+        return {**extras, "result": value} if extras else value
 
     async def _search(self, query: str) -> str:
         names = {tool.name: name for name, tool in self._functions.tools.items()}
@@ -172,7 +179,7 @@ class Script:
     def _failure(
         self, cause: str, kind: _Kind = "failed", *, is_repeatable: bool = False
     ) -> ciel.ToolResult:
-        parts = [cause, self._calls.account()]
+        parts = [cause, self._calls.account(), *self._calls.notes()]
         if self._calls.is_catching_up and not is_repeatable:
             parts, kind = [*parts, _MAY_HAVE_GONE_FURTHER], "outcome_unknown"
         if self._calls.may_have_had_unknown_effect:

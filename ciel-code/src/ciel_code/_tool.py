@@ -22,7 +22,7 @@ Run a Python script that calls the other tools. Use it to filter, join or add up
 or to make many calls, since you read only its last expression and what it prints.
 Call a tool as `await name(key=value)`. It returns JSON values, or raises ToolError. \
 `asyncio.gather` makes calls at once. `await {SEARCH}("keywords")` returns the stubs of more tools.
-This is a subset of Python 3.14, with no `yield`, custom exceptions, files, network or \
+This is a subset of Python 3.14, with no `yield`, `del`, custom exceptions, files, network or \
 environment. The clock stands still, and nothing is kept between scripts. Modules: {MODULES}."""
 _PARAMETERS = {
     "type": "object",
