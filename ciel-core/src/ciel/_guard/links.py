@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 LONGEST_LINK = 4000
 
-# None of these is a top-level domain. Endings such as .md, .py, .sh and .zip are.
+_FILE_ENDINGS_AND_DOMAINS = ("java", "md", "mov", "pl", "ps", "py", "rs", "sh", "so", "tf", "zip")
+# None of these is a top-level domain.
 _FILE_ENDINGS = frozenset(
     "bak bmp cfg conf cpp css csv doc docx eml exe gif gz htm html ics ini jpeg jpg js json jsonl "  # noqa: SIM905
     "jsx log odt pdf png ppt pptx rst rtf sql svg tar tgz tiff tmp toml ts tsv tsx txt wav webp "
@@ -28,6 +29,7 @@ _PATTERNS = {
         rf"|data:(?=\w+/)|(?<=[(\"'=])//(?=[\w\[%]))(?=({_REST}))"
     ),
     "host": rf"(?<!{_LABEL})(?:{_LABEL}++{_DOT})++({_LABEL}*+)",
+    "escaped_dot": r"(?i)&(?:#0*+46(?!\d)|#x0*+2e(?![\da-f])|period(?=;));?",
     "tail": rf"\.?(?::\d++)?(?:[/\\?#]{_REST})?",
     "parts": r"(?:([a-z][a-z0-9+.-]*)://)?([a-z0-9*_.-]+)(:\d+)?([/?#][^\s\\]*)?",
     "address": r"[\w.+'-]+@[\w.-]+",
@@ -42,12 +44,22 @@ def _pattern(name: str) -> re.Pattern[str]:
 
 
 class Link(NamedTuple):
-    """A link in a form that can be compared. `scheme` is empty for http, https and none."""
+    """A link in a form that can be compared. `scheme` is empty if none was written."""
 
     scheme: str
     host: str
     port: str
     path: str
+
+    def permits(self, scheme: str) -> bool:
+        """Tell whether this link vouches for its like under a scheme. https never permits http."""
+        if self.scheme in ("", "http"):
+            return scheme in ("", "http", "https")
+        return scheme == self.scheme or (self.scheme, scheme) == ("https", "")
+
+    def may_be_a_file(self) -> bool:
+        ending = self.host.rpartition(".")[2]
+        return not (self.scheme or self.port or self.path) and ending in _FILE_ENDINGS_AND_DOMAINS
 
 
 def lower(text: str) -> str:
@@ -60,13 +72,12 @@ def parse_link(text: str) -> Link | None:
     if not (match := _pattern("parts").fullmatch(text)):
         return None
     scheme, host, port, path = (part or "" for part in match.groups())
-    scheme = "" if scheme.lower() in ("http", "https") else scheme.lower()
-    return Link(scheme, host.lower(), port, "" if path == "/" else path)
+    return Link(scheme.lower(), host.lower(), port, "" if path == "/" else path)
 
 
 def links_in(text: str) -> Iterator[str]:
     """Yield each link, with or without a scheme, also one inside another's query."""
-    position = 0
+    position, text = 0, _pattern("escaped_dot").sub(".", text) if "&" in text else text
     for match in _pattern("scheme").finditer(text) if ":" in text or "//" in text else ():
         if match.start() >= position:
             yield from _links_without_scheme(text[position : match.start()])

@@ -70,7 +70,7 @@ class Guard:
         elif len(values) > MOST_VALUES:
             concerns.append(f"The call has over {MOST_VALUES:,} targets and links.")
         elif targets and not tool.read_only and all(value.is_link for value in values):
-            concerns.append(f"The call names no target: {', '.join(targets)} is empty.")
+            concerns.append(f"The call names no target: {', '.join(targets)} is empty or left out.")
         return Findings(concerns, list(dict.fromkeys(values)))
 
 

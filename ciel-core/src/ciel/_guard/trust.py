@@ -30,15 +30,30 @@ class UserMessages:
             return False
         if is_address(value) or value.replace(" ", "").isalpha():
             return _appears_whole(lower(value), self._lower_text)
-        return _appears_whole(value, self._text) or parse_link(value) in self._links
+        if _appears_whole(value, self._text) or _appears_whole(_without_dot(value), self._text):
+            return True
+        link = parse_link(value)
+        return link is not None and any(
+            named.permits(link.scheme) for named in self._links.get(link[1:], ())
+        )
 
     @functools.cached_property
     def _lower_text(self) -> str:
         return lower(self._text)
 
     @functools.cached_property
-    def _links(self) -> set[Link]:
-        return set(filter(None, map(parse_link, links_in(self._text))))
+    def _links(self) -> dict[tuple[str, ...], set[Link]]:
+        """The links by all but their scheme. "Read notes.md" must not name https://notes.md."""
+        links: dict[tuple[str, ...], set[Link]] = {}
+        for link in filter(None, map(parse_link, links_in(self._text))):
+            if not link.may_be_a_file():
+                links.setdefault(link[1:], set()).add(link)
+        return links
+
+
+def _without_dot(path: str) -> str:
+    """Models often write ./a.txt for a.txt."""
+    return path[2:] if re.match(r"\./\w", path) else path
 
 
 def _is_more_than_a_number(value: str) -> bool:
@@ -113,7 +128,7 @@ class KnownTargets:
         # "*.md" is about files, and must not admit other.example/page.md.
         has_host = link is not None and bool(link.path) and "." in link.host.strip(".")
         names = [p for p in self._names if not (has_host and p.startswith("*"))]
-        return any(_matches(value, pattern) for pattern in names)
+        return any(_matches(value, p) or _matches(_without_dot(value), p) for p in names)
 
 
 def _climbs(path: str) -> bool:
@@ -121,7 +136,7 @@ def _climbs(path: str) -> bool:
 
 
 def _matches_link(link: Link, pattern: Link) -> bool:
-    is_same_service = (link.scheme, link.port) == (pattern.scheme, pattern.port)
+    is_same_service = pattern.permits(link.scheme) and link.port == pattern.port
     if not is_same_service or not _matches(link.host, pattern.host):
         return False
     return not pattern.path or _matches(link.path or "/", pattern.path)
