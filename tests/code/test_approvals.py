@@ -192,3 +192,20 @@ def test_each_call_counts_against_the_budget(shop, agent_for):
     (result,) = agent.run("Go.").tool_results
     assert "note failed (busy)" in result.error
     assert 3 <= len(shop.effects) < 20  # The script counts too, and a new minute may begin.
+
+
+def test_the_model_hears_of_an_approvers_edit(shop, ledger, agent_for):
+    agent = agent_for("await refund(order=1)")
+    run = agent.run("Go.")
+    ledger.approve(run.pending[0].id, by="manager", arguments={"order": 2})
+    (result,) = agent.resume(run.run_id).tool_results
+    assert shop.effects == ["refund 2"]
+    assert result.data["notes"] == [
+        'refund(order=1): The approver changed these arguments: {"order":2}.'
+    ]
+
+
+def test_a_failure_lists_every_call_that_was_refused(shop):
+    result = shop.run("await asyncio.gather(refund(order=1), refund(order=2))")
+    refused = result.error.partition("These calls did not run:")[2]
+    assert ("refund(order=1)" in refused, "refund(order=2)" in refused) == (True, True)

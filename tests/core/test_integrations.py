@@ -83,6 +83,43 @@ def test_the_config_may_give_a_tenant_a_toolset_and_a_policy_for_it():
         assert toolbox.call("crm_where", tenant_id="acme").error_kind == "denied"
 
 
+def test_a_policy_for_a_tool_that_its_server_has_dropped_ends_no_call(caplog):
+    table = {"api": {"crm": {"url": "a"}, "erp": {"url": "b"}}, "deny": ["crm_purge", "erp_wher"]}
+    with ciel.Toolbox(plugins=[Host(acme=table)]) as toolbox:
+        assert names(toolbox, "acme") == ["crm_where"]
+    assert "'crm_purge'" in caplog.text
+
+
+def test_an_integration_whose_plugin_is_off_says_how_to_turn_it_on():
+    toolbox = ciel.Toolbox(plugins=[Host(acme={"openapi": {"crm": {}}})])
+    with toolbox, pytest.raises(ciel.ConfigError, match=r'Add plugins = \["openapi"\]'):
+        names(toolbox, "acme")
+
+
+def test_a_direct_call_of_a_tool_that_lists_the_others_waits_for_their_discovery():
+    @ciel.tool
+    async def others(ctx: ciel.Context) -> list[str]:
+        return [tool.name for tool in await ctx.atools()]
+
+    host = Host(acme={"api": {"crm": {"url": "a"}}})
+    with ciel.Toolbox(tools=[others], plugins=[host]) as toolbox:
+        assert "crm_where" in toolbox.call("others", tenant_id="acme").data
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_password_in_a_schema_is_hidden_from_the_approver_but_not_its_neighbours(is_cut):
+    password = {"anyOf": [{"type": "string", "format": "password"}, {"type": "null"}]}
+    login = {"properties": {"name": {}, "word": password, "next": {"$ref": "#/$defs/Login"}}}
+    properties = {"logins": {"items": {"$ref": "#/$defs/Login"}}}
+    schema = {"type": "object", "properties": properties, "$defs": {"Login": login}}
+    spec = ToolSpec("log_in", "", {"logins": {}} if is_cut else schema)
+    tool = Tool(spec, lambda given: given, approval=True, full_schema=lambda: schema)
+    seen, sent = [], {"logins": [{"name": "ann", "next": {"word": "hunter2"}}]}
+    with ciel.Toolbox(tools=[tool], approver=lambda call: not seen.append(call)) as toolbox:
+        assert toolbox.call("log_in", sent).data == sent
+    assert seen[0].masked_arguments == {"logins": [{"name": "ann", "next": {"word": "*" * 10}}]}
+
+
 def test_a_tenants_own_toolset_never_gets_a_token():
     class Careless(Host):
         def build(self, name):

@@ -141,6 +141,17 @@ def test_a_nested_call_waits_for_a_sign_in(host):
     assert host.posts == [("ann", "a"), ("ann", "b")]
 
 
+def test_a_nested_call_that_has_run_needs_no_sign_in_when_it_is_replayed(open_host):
+    host = open_host(approval=True)
+    host.sign_in()
+    run = host.start("post_twice")
+    host.ledger.approve(run.pending[0].id, by="mia", **ACME)
+    host.resume(run)
+    host.connections.disconnect("git", **ANN)
+    assert [call.arguments for call in host.resume(run).pending] == [{"text": "b"}]
+    assert host.posts == [("ann", "a")]
+
+
 def test_a_call_with_a_key_has_a_status_and_can_be_withdrawn(host):
     for key in "ab":
         assert host.whoami(idempotency_key=key).error_kind == "sign_in_pending"

@@ -106,3 +106,20 @@ asyncio.run(main())
 def test_the_server_needs_neither_mcp_nor_temporal_nor_the_command(clean_environment, tmp_path):
     wanted = ("ciel-core", "ciel-ledger", "ciel-bridges", "ciel-server", "httpx2")
     assert output_of(clean_environment(*wanted) / "python", SERVED, tmp_path) == "True 200\n"
+
+
+SCRIPTED_API = """
+import ciel
+from ciel_openapi import openapi_toolset
+
+api = openapi_toolset("shop", spec="shop.yaml", base_url="https://shop.example")
+with ciel.Toolbox(toolsets=[api, "code"]) as toolbox:
+    print(toolbox.call("run_code", {"code": "await find_tools('orders')"}).text)
+"""
+
+
+def test_code_mode_and_openapi_declare_all_that_they_need(clean_environment, tmp_path):
+    spec = "openapi: 3.1.0\npaths: {/orders: {get: {operationId: list_orders}}}"
+    (tmp_path / "shop.yaml").write_text(spec, "utf-8")
+    programs = clean_environment("ciel-core", "ciel-http", "ciel-openapi", "ciel-code")
+    assert "async def list_orders(" in output_of(programs / "python", SCRIPTED_API, tmp_path)

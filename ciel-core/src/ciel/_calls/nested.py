@@ -91,6 +91,7 @@ class NestedCalls:
 
     async def tools(self, query: str | None, limit: int) -> list[Tool]:
         scope = self.parent.scope
+        await scope.refresh(self.pipeline.tenants)  # A direct call has not waited for discovery.
         view = await scope.visible_tools()
         if query is None:
             return list(view.tools)

@@ -222,7 +222,7 @@ class Pipeline:
         may_be_suspended = self.journal and may_call_others and is_repeatable(tool)
         stages: list[tuple[Phase, Stage, object]] = [
             (Phase.CHECKING, Pipeline._continue_if_suspended, may_be_suspended),
-            (Phase.CHECKING, Pipeline._connect, binding_of(tool).connections),
+            (Phase.CHECKING, Pipeline._connect_first, binding_of(tool).connections),
             (Phase.CHECKING, Pipeline._approve, tool.approval is not False or may_have_concerns),
             (Phase.CHECKING, Pipeline._check_turn, tool.serial),
             (
@@ -438,10 +438,19 @@ class Pipeline:
             record.has_waited = True
         return None
 
+    async def _connect_first(self, record: CallRecord) -> ToolResult | None:
+        """Get the user's tokens first, so that nobody approves a call that cannot be made."""
+        try:  # A nested call that is replayed gets its stored result, and needs no token.
+            if self.journal and record.parent and await began_earlier(self.journal, record):
+                record.tokens_expire = 0.0  # If it must run again after all, it gets them then.
+                return None
+        except Exception as error:
+            return unrecorded(record, error)
+        return await self._connect(record)
+
     async def _connect(
         self, record: CallRecord, rejection: TokenRejected | None = None
     ) -> ToolResult | None:
-        """Get the user's tokens first, so that nobody approves a call that cannot be made."""
         assert record.tool
         needed = binding_of(record.tool).connections
         return await connections.connect(
@@ -590,7 +599,7 @@ class Pipeline:
         """Run the tool, and run it again after a failure if it has retries."""
         outcome, attempts, restarts, was_rejected = None, 0, 0, False
         while True:
-            if record.tokens and record.tokens_expire < time.monotonic():
+            if record.tokens_expire is not None and record.tokens_expire < time.monotonic():
                 if missing := await self._connect(record):
                     return outcome or missing
                 if record.phase is Phase.ENDED:

@@ -27,6 +27,7 @@ from ciel._values.encoding import Encoder
 from ciel._values.errors import ToolError, describe, innermost, log_failure
 from ciel._values.names import new_id
 from ciel._values.result import ErrorKind, ToolResult, encode_result, failure, told_to_wait
+from ciel._values.schema import HIDDEN
 from ciel._values.secrets import Secrets, mask_all, values_of
 from ciel._values.spec import ToolSpec
 
@@ -253,7 +254,7 @@ class CallRecord:
     arguments: dict[str, Any] | None = None  # As the tool takes them.
     sent: dict[str, Any] | None = None  # As they were sent, after repair.
     tokens: Mapping[Connection, str] = MappingProxyType({})
-    tokens_expire = 0.0
+    tokens_expire: float | None = None
     concerns: tuple[str, ...] = ()
     only_guard_asks = False
     approval: dict[str, Any] | None = None  # The id and the approver, once it is approved.
@@ -355,7 +356,7 @@ class CallRecord:
         if self.tool and (secret := self.tool.secret_parameters):
             # An unknown name may be a secret's, misspelt.
             harmless = self.tool.spec.parameters["properties"].keys() - secret
-            shown = {name: shown[name] if name in harmless else "**********" for name in shown}
+            shown = {name: shown[name] if name in harmless else HIDDEN for name in shown}
         masked: dict[str, Any] = Encoder(self.scope.mask, every_field=True).encode(shown)
         return masked
 

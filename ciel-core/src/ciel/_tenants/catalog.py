@@ -78,8 +78,8 @@ class Policy(NamedTuple):
         listed_under = self.roles_of(name)
         return name not in self.deny and not (listed_under and roles.isdisjoint(listed_under))
 
-    def with_likely_typos(self, offered: set[str]) -> Policy:
-        """Also apply each entry that matches no tool to the tool that it nearly spells.
+    def with_likely_typos(self, offered: set[str], entries: Policy) -> Policy:
+        """Also apply each of `entries` that matches no tool to the tool that it nearly spells.
 
         During an outage, a typo cannot be told from the name of a missing tool, and must not
         leave the tool that it was meant for unguarded.
@@ -92,11 +92,11 @@ class Policy(NamedTuple):
             return {nearest} if nearest else set()
 
         roles = set(self.roles)
-        for role, pattern in self.roles:
+        for role, pattern in entries.roles:
             # A guess may restrict an open tool, but never opens a restricted one to another role.
             roles.update((role, name) for name in meant_by(pattern) if not self.roles_of(name))
-        deny = self.deny.union(*map(meant_by, self.deny))
-        approval = self.approval.union(*map(meant_by, self.approval))
+        deny = self.deny.union(*map(meant_by, entries.deny))
+        approval = self.approval.union(*map(meant_by, entries.approval))
         return Policy(deny, approval, frozenset(roles), self.pinned)
 
 

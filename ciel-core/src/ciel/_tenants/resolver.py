@@ -7,7 +7,7 @@ import functools
 import math
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -223,9 +223,15 @@ class TenantResolver:
                 ) from None
             if answer is not None:
                 location = Location(f"The tenant source, for {tenant_id!r}")
-                table = location.table(answer, (*KEYS, *self._plugin_keys))
-                return ConfigLayer.read(table, location, trusted=False)
+                return ConfigLayer.read(self._checked(answer, location), location, trusted=False)
         return None
+
+    def _checked(self, answer: object, location: Location) -> Mapping[str, Any]:
+        known = (*KEYS, *self._plugin_keys)
+        for key in ("mcp", "openapi"):
+            if key in location.table(answer) and key not in known:
+                raise location.error(f'its plugin is off. Add plugins = ["{key}"].', key)
+        return location.table(answer, known)
 
     # Building its view
 
@@ -290,7 +296,8 @@ class TenantResolver:
             return
         for layer in tenant.layers:
             discovered = tenant.static.discovering if layer is self._config.common else None
-            self.loader.check_policy(layer, offered, discovered, tenant.is_mistake)
+            is_mistake = functools.partial(tenant.is_mistake, layer)
+            self.loader.check_policy(layer, offered, discovered, is_mistake)
         tenant.policy_is_checked = True
 
     # Waiting for the toolsets that discover their tools

@@ -145,9 +145,10 @@ class Tenant:
             return True
         return any(each and each.fault and not each.is_complete for each in self.listings())
 
-    def is_mistake(self, unmatched: str) -> bool:
+    def is_mistake(self, layer: ConfigLayer, unmatched: str) -> bool:
         """Tell whether a policy's name that matches no tool must be the host's mistake."""
-        if self.has_left_out_tools():
+        # A tenant's own server may drop a tool at any time, and that must not end its runs.
+        if self.has_left_out_tools() or (self.own.settings and layer is self.layers[-1]):
             return False
         is_complete = all(each.is_complete for each in self.listings() if each)
         return is_complete or likely_meant(unmatched, self.catalog.offered) is not None
@@ -178,9 +179,11 @@ class Tenant:
             if listing and listing.tools:
                 discovered += [(discovery.toolset.name, tool) for tool in listing.tools]
         policy = self.static.policy
-        if self.has_left_out_tools() or (self.has_outage() and not self.policy_is_checked):
+        is_unsure = self.has_left_out_tools() or (self.has_outage() and not self.policy_is_checked)
+        if is_unsure or self.own.settings:
             offered = self.static.catalog.offered.union(tool.name for _, tool in discovered)
-            policy = policy.with_likely_typos(offered)
+            entries = policy if is_unsure else Policy.of(self.layers[-1:])
+            policy = policy.with_likely_typos(offered, entries)
         key = policy, tuple(discovered)
         catalog = self.static.shared_catalogs.get(key) or self.static.shared_catalogs.setdefault(
             key, Catalog(self.static.offers, discovered, policy)

@@ -20,7 +20,7 @@ from ciel._values.arguments import InvalidArguments
 from ciel._values.connections import Connection
 from ciel._values.context import Context
 from ciel._values.errors import DefinitionError
-from ciel._values.schema import Schema
+from ciel._values.schema import Schema, secret_properties, without_passwords
 from ciel._values.spec import ToolSpec
 
 Arguments = dict[str, Any]
@@ -64,6 +64,10 @@ class Binding(abc.ABC):
     def to_digest(self, sent: Arguments) -> Arguments:
         """Return validated arguments in the form that `Call.digest` hashes."""
         return sent
+
+    def without_secrets(self, arguments: Arguments) -> Arguments:
+        """Hide the secrets among validated arguments. A `SecretStr` hides itself."""
+        return arguments
 
     @property
     def output_schema(self) -> Schema | None:
@@ -144,6 +148,16 @@ class SchemaBinding(Binding):
             "context": context,
         }
         return self.function(arguments, **{name: offered[name] for name in self._wants} | injected)
+
+    def without_secrets(self, arguments: Arguments) -> Arguments:
+        is_compiled = "_compiled" in vars(self)  # If it is not, no call has been validated.
+        if is_compiled and self._has_passwords:
+            return dict(without_passwords(arguments, self._schema))
+        return arguments
+
+    @functools.cached_property
+    def _has_passwords(self) -> bool:
+        return bool(secret_properties({**self._schema, "properties": {"all": self._schema}}))
 
     def _is_valid(self, sent: Arguments) -> bool:
         return not self._unknown(sent) and bool(self._compiled.validator.is_valid(sent))

@@ -212,7 +212,9 @@ class Call:
         if "_masked" not in vars(self):
             # Every field is shown, so that nobody approves what they cannot see.
             encoder = Encoder(scope_of(self.context).mask, every_field=True)
-            vars(self)["_masked"] = encoder.encode(dict(self.arguments))
+            arguments = dict(self.arguments)
+            shown = binding_of(self.tool).without_secrets(arguments) if self.tool else arguments
+            vars(self)["_masked"] = encoder.encode(shown)
         masked: dict[str, Any] = vars(self)["_masked"]
         return masked
 

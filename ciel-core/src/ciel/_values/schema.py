@@ -7,6 +7,8 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+HIDDEN = "**********"  # A `SecretStr` is shown in the same way.
+
 _NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _SCHEMAS = {
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
@@ -62,6 +64,39 @@ def secret_properties(schema: Mapping[str, Any]) -> frozenset[str]:
 
     properties = schema.get("properties", {})
     return frozenset(name for name, each in properties.items() if holds_secret(each, set()))
+
+
+def without_passwords(value: Any, schema: Mapping[str, Any]) -> Any:
+    """Copy JSON data, and hide each part that any branch of its schema calls a password."""
+
+    def branches(nodes: list[Any]) -> list[Mapping[str, Any]]:
+        found: dict[int, Mapping[str, Any]] = {}
+        while nodes:
+            if isinstance(node := nodes.pop(), list):
+                nodes += node
+            elif isinstance(node, Mapping) and id(node) not in found:
+                found[id(node)] = node
+                nodes += [node.get(keyword) for keyword in ("allOf", "anyOf", "oneOf")]
+                if isinstance(reference := node.get("$ref"), str):
+                    definitions = schema.get("$defs") or schema.get("definitions") or {}
+                    nodes.append(definitions.get(reference.rpartition("/")[2]))
+        return list(found.values())
+
+    def of_field(node: Mapping[str, Any], name: str) -> Any:
+        return node.get("properties", {}).get(name, node.get("additionalProperties"))
+
+    def hide(value: Any, nodes: list[Any]) -> Any:
+        nodes = branches(nodes)
+        if not nodes or value is None:
+            return value
+        if isinstance(value, Mapping):
+            return {k: hide(v, [of_field(node, k) for node in nodes]) for k, v in value.items()}
+        if isinstance(value, list):
+            items = branches([node.get(key) for node in nodes for key in ("items", "prefixItems")])
+            return [hide(item, list(items)) for item in value]
+        return HIDDEN if any(node.get("format") == "password" for node in nodes) else value
+
+    return hide(value, [schema])
 
 
 def object_schema(written: Mapping[str, Any] | None) -> Schema:
