@@ -52,6 +52,19 @@ def test_missing_descriptions_and_plain_secrets(check, write):
     check("--tools", "t.py", "--strict", code=1)
 
 
+def test_the_warnings_about_a_servers_tools_are_cut_short(check, write):
+    source = """
+        import ciel
+
+        def discover():
+            return [ciel.tool(lambda: 1, name=f"t{n}") for n in range(25)]
+
+        remote = ciel.Toolset("remote", description="An API.", discover=discover)
+    """
+    found = check("remote", "--tools", write("t.py", source))
+    assert (found.count("has no description"), "15 more warnings" in found) == (10, True)
+
+
 @pytest.mark.parametrize(
     ("name", "schema", "said", "code"),
     [

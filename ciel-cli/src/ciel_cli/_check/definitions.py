@@ -16,6 +16,7 @@ MOST_TOKENS_OF_A_TOOL = 1_000
 MOST_TOKENS_OF_A_TOOLSET = 10_000
 
 _CHARACTERS_PER_TOKEN = 4
+_MOST_WARNINGS_OF_A_SERVER = 10
 _is_portable_parameter = re.compile(r"[A-Za-z0-9_.-]{1,64}").fullmatch
 _sounds_secret = re.compile(r"(^|_)(secret|password|passphrase|token|key)$").search
 
@@ -31,8 +32,21 @@ def check_toolset(toolset: ciel.Toolset | None, tools: Sequence[Tool]) -> Iterat
         yield Finding("ok", subject, message)
     if toolset:
         yield from (Finding("warning", subject, *problem) for problem in _toolset_problems(toolset))
-    for tool in tools:
-        yield from _check_tool(tool.spec)
+    findings = [finding for tool in tools for finding in _check_tool(tool.spec)]
+    if toolset and toolset.discover and not toolset.isolated:
+        findings = _shortened(findings, subject)
+    yield from findings
+
+
+def _shortened(findings: list[Finding], subject: str) -> list[Finding]:
+    """Another party's API may earn hundreds of warnings, which would bury the errors."""
+    warnings = [finding for finding in findings if finding.level == "warning"]
+    if (more := len(warnings) - _MOST_WARNINGS_OF_A_SERVER) <= 0:
+        return findings
+    errors = [finding for finding in findings if finding.level != "warning"]
+    message = f"Its discovered tools have {more:,} more warnings."
+    rest = Finding("warning", subject, message, "Offer only the tools that you need.")
+    return [*errors, *warnings[:_MOST_WARNINGS_OF_A_SERVER], rest]
 
 
 def _toolset_problems(toolset: ciel.Toolset) -> Iterator[tuple[str, str]]:
