@@ -24,7 +24,7 @@ class Project:
         (self.site,) = folder.glob(".venv/lib/*/site-packages")
         self.python = folder / ".venv/bin/python"
         # Where Python is told to save no bytecode, compiling would be most of each worker's start.
-        (cache := folder.with_name("bytecode")).mkdir()
+        (cache := folder.with_name("workers-bytecode")).mkdir(exist_ok=True)
         is_compiled = Path(ciel.__file__).with_name("__pycache__").exists()
         saving = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(cache)}
         self.env, self._caches = ({}, []) if is_compiled else (saving, [str(cache)])

@@ -90,7 +90,7 @@ class Tool:
     )
     only_calls_tools: bool = attrs.field(default=False, kw_only=True)
     full_schema: Callable[[], Schema] | None = attrs.field(default=None, kw_only=True, repr=False)
-    describe: "Callable[[Sequence[Tool]], str] | None" = attrs.field(
+    describe: Callable[[Sequence[Any]], str] | None = attrs.field(
         default=None, kw_only=True, repr=False
     )
     toolset: "Toolset | None" = attrs.field(default=None, kw_only=True)
