@@ -7,7 +7,9 @@ import json
 import pytest
 
 import ciel
+from ciel_ledger import Ledger
 from support_openapi import (
+    TEXT,
     body,
     document,
     fault_of,
@@ -183,3 +185,24 @@ def test_only_a_few_rules_apply_to_each_item_of_a_list(host, api):
     acme = host({})
     assert not is_refused(acme, a=[-1, -1])
     assert is_refused(acme, a=["x"])
+
+
+def test_passwords_are_hidden_from_the_approver(api, open_toolbox, tmp_path):
+    secret = {"type": "string", "format": "password"}
+    fields = record(
+        pin=secret,
+        users={"type": "array", "items": ref("User")},
+        pins={"properties": {"note": TEXT}, "additionalProperties": secret},
+        newPassword=TEXT,
+    )
+    schemas = {"User": record(name=TEXT, pin=secret | {"nullable": True}, password=TEXT)}
+    api.add_json("/api.json", one(method="post", schemas=schemas, requestBody=body(fields)))
+    table = {"spec": f"{api.url}/api.json", "base_url": api.url, "approve_writes": True}
+    tenants = {"acme": {"openapi": {"crm": table}}}
+    sent = {"pin": "s3cret", "users": [{"name": "ana", "pin": "s3cret", "password": "s3cret"}]}
+    sent |= {"pins": {"note": "plain", "door": "s3cret"}, "newPassword": "s3cret"}
+    with Ledger(tmp_path / "ciel.db") as ledger:
+        config = {"openapi": {"allow_private": ["127.0.0.1"]}, "tenants": tenants}
+        open_toolbox(config=config, plugins=[ledger]).call("op", sent, tenant_id="acme")
+        [waiting] = ledger.pending(tenant_id="acme")
+    assert waiting.arguments == json.loads(json.dumps(sent).replace("s3cret", "*" * 10))

@@ -165,7 +165,7 @@ class Schemas:
     def _add_properties(self, schema: Schema, written: Schema, read_only: set[str]) -> None:
         if isinstance(properties := written.get("properties"), dict):
             schema["properties"] = {
-                name: self.convert(inner)
+                name: marking_password(name, self.convert(inner))
                 for name, inner in properties.items()
                 if name not in read_only
             }
@@ -214,6 +214,14 @@ def inner_schemas(schema: Schema) -> list[Schema]:
         elif (key in ONE_INNER or key in ONE_BESIDE) and isinstance(value, dict):
             found.append(value)
     return found
+
+
+def marking_password(name: str, schema: Schema) -> Schema:
+    """Many descriptions, such as Gitea's, give a password no format. The core masks by that."""
+    is_text = "string" in schema.get("type", ())
+    if is_text and name.lower().endswith(("password", "passphrase")):
+        return schema | {"format": "password"}
+    return schema
 
 
 def names_in(written: object) -> list[str]:

@@ -9,7 +9,7 @@ from ciel_openapi._reading.bodies import Shape, is_file, shape_of
 from ciel_openapi._reading.document import as_dict, as_prose, legal_name
 from ciel_openapi._reading.limits import MAX_DESCRIPTION
 from ciel_openapi._reading.operations import Body, Field, Operation, is_media_type, style_of
-from ciel_openapi._reading.schemas import Schema, Schemas
+from ciel_openapi._reading.schemas import Schema, Schemas, marking_password
 
 _LONGEST_NAME = 56  # Vendors allow 64, and a clash adds a prefix or a number.
 _SELECTION = {
@@ -190,7 +190,7 @@ class SignatureBuilder:
             names[index] = _free_name(offer.field.name, offer.field.location, taken)
         for index, offer in enumerate(self._offers):
             signature.arguments[names[index]] = offer.field
-            self.schema["properties"][names[index]] = offer.schema
+            self.schema["properties"][names[index]] = marking_password(names[index], offer.schema)
             if offer.is_required:
                 self.schema.setdefault("required", []).append(names[index])
         signature.selection = _free_name("response_fields", "only", taken)

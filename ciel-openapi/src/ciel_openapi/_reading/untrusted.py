@@ -18,6 +18,8 @@ _QUICK_KEYWORDS = (
 def quick_checks(schema: Schema, rules: int = _RULES) -> Schema:
     """Return a schema that accepts all that the given one does."""
     kept = {key: schema[key] for key in _QUICK_KEYWORDS if key in schema}
+    if schema.get("format") == "password":  # It checks nothing, but the core masks by it.
+        kept["format"] = "password"
     for key in ("enum", "const"):
         if key in schema and len(str(schema[key])) <= 100 * rules:
             kept[key] = schema[key]
@@ -26,10 +28,13 @@ def quick_checks(schema: Schema, rules: int = _RULES) -> Schema:
     if "items" in schema and "prefixItems" not in schema:
         kept["items"] = quick_checks(schema["items"], min(rules, _RULES_IN_A_LIST))
     properties = schema.get("properties", {})
+    others = schema.get("additionalProperties")
     if "properties" in schema and len(properties) <= 30 * rules:
         kept["properties"] = {name: quick_checks(each, rules) for name, each in properties.items()}
-        if isinstance(schema.get("additionalProperties"), bool | dict):
-            kept["additionalProperties"] = schema["additionalProperties"] is not False
+        if isinstance(others, bool | dict):
+            kept["additionalProperties"] = others is not False
+    if isinstance(others, dict) and others.get("format") == "password":
+        kept["additionalProperties"] = {"format": "password"}
     share = (rules - 1) // max(len(schema.get("allOf", ())) + len(schema.get("anyOf", ())), 1)
     for key in ("allOf", "anyOf"):
         if key in schema and share:
