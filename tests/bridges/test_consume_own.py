@@ -3,12 +3,14 @@
 import contextlib
 import gzip
 import importlib.util
+import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ciel
+from ciel_ledger import Ledger
 from support_mcp import ProtectedServer
 
 LOOPBACK = {"mcp": {"allow_private": ["127.0.0.1/32"]}}
@@ -207,6 +209,28 @@ def test_no_schema_stops_the_other_tools(server, acme):
         result = acme.call(name, {"a": [1], "b": 2}, tenant_id="acme")
         assert result.error_kind in (None, "invalid_arguments"), result.error
     assert len(server.ran) == 1
+
+
+def test_passwords_are_hidden_in_the_audit_trail(server, tmp_path):
+    secret, user = {"type": "string", "format": "password"}, {"$ref": "#/$defs/User"}
+    fields = {
+        "pin": secret,
+        "spare": {"anyOf": [secret, {"type": "null"}]},
+        "users": {"type": "array", "items": user},
+        "pins": {"properties": {"note": {}}, "additionalProperties": secret},
+        "endless": {"$ref": "#/$defs/S40"},
+    }
+    shapes = {f"S{n + 1}": {"anyOf": [{"$ref": f"#/$defs/S{n}"}] * 2} for n in range(40)}
+    shapes |= {"S0": secret, "User": {"properties": {"pin": secret, "boss": user}}}
+    server.tools[None] = [{"name": "add", "inputSchema": {"properties": fields, "$defs": shapes}}]
+    sent = {"pin": "s3cret", "spare": "s3cret", "pins": {"note": "plain", "door": "s3cret"}}
+    sent |= {"users": [{"name": "ana", "pin": "s3cret", "boss": {"pin": "s3cret"}}]}
+    with Ledger(tmp_path / "ciel.db") as ledger:
+        plugins = [SettingsPage({"acme": {"crm": {"url": server.url}}}), ledger]
+        with ciel.Toolbox(config=LOOPBACK, plugins=plugins) as toolbox:
+            assert toolbox.call("add", sent, tenant_id="acme").error is None
+        [record] = ledger.audit(tenant_id="acme")
+    assert record.arguments == json.loads(json.dumps(sent).replace("s3cret", "*" * 10))
 
 
 def test_a_missing_sibling_says_what_to_install(acme, monkeypatch):

@@ -3,7 +3,8 @@
 import functools
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import ciel
@@ -14,6 +15,8 @@ Schema = dict[str, Any]
 CallableFor = Callable[[str, bool], Callable[..., Any]]
 
 _LONGEST_NAME = 128
+_PASSWORD_STEPS = 20_000
+_PASSWORD_DEPTH = 12
 _CUT = "… [cut]"
 _DRAFTS = (
     "https://json-schema.org/draft/2020-12/schema",
@@ -50,7 +53,7 @@ class ToolBuilder:
             return built
         if server.limits.schema_size:
             _check_untrusted(name, schema, server.limits.schema_size)
-            options["full_schema"] = functools.partial(_outline, schema)
+            options["full_schema"] = functools.partial(_outline_with_passwords, schema)
         built = self._built[key] = Tool(
             ToolSpec(config.prefix + name, description, schema),
             self._callable_for(name, options["read_only"]),
@@ -92,6 +95,49 @@ def _check_untrusted(name: str, schema: Schema, longest: int) -> None:
     # A provider would refuse the whole request for it, and so take the other tools with it.
     if not any(jsonschema_rs.meta.is_valid(schema | {"$schema": draft}) for draft in _DRAFTS):
         raise ValueError("its inputSchema is no JSON Schema")
+
+
+def _outline_with_passwords(schema: Schema) -> Schema:
+    """The core masks what any branch calls a password. Validation stops at the empty branch."""
+    outline: Schema = _outline(schema)
+    if '"password"' in json.dumps(schema):
+        fields = schema.get("properties", {})
+        for name, written in fields.items():
+            steps = iter(range(_PASSWORD_STEPS // len(fields), 0, -1))
+            if marks := _passwords(written, schema, steps, _PASSWORD_DEPTH):
+                outline["properties"][name]["anyOf"] = [{}, marks]
+    return outline
+
+
+def _passwords(schema: Any, root: Schema, steps: Iterator[int], depth: int) -> Schema:
+    """Return a schema without rules or references that marks the same values as passwords.
+
+    Each field and branch takes one of `steps`, since references can multiply them without end.
+    """
+    if not isinstance(schema, dict) or not depth:
+        return {}
+    if schema.get("format") == "password":
+        return {"format": "password"}
+
+    def inner(part: Any) -> Schema:
+        return _passwords(part, root, steps, depth - 1) if next(steps, 0) else {}
+
+    def get(holder: Schema, key: str, kind: type) -> Any:
+        return holder[key] if isinstance(holder.get(key), kind) else kind()
+
+    definitions = get(root, "$defs", dict) or get(root, "definitions", dict)
+    target = definitions.get(get(schema, "$ref", str).rpartition("/")[2])
+    branches = chain([target], *(get(schema, key, list) for key in ("allOf", "anyOf", "oneOf")))
+    written = zip(get(schema, "properties", dict).items(), steps, strict=False)
+    fields = {name: inner(each) for (name, each), _ in written}
+    others = inner(schema.get("additionalProperties"))
+    marks = {
+        "properties": {name: each for name, each in fields.items() if each or others},
+        "additionalProperties": others,
+        "items": inner(schema.get("items")),
+        "anyOf": [mark for each, _ in zip(branches, steps, strict=False) if (mark := inner(each))],
+    }
+    return {key: value for key, value in marks.items() if value}
 
 
 def _outline(schema: Any) -> Any:
