@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from typing import Annotated
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import pytest
@@ -252,6 +253,22 @@ def test_the_ciphertext_of_one_row_is_useless_in_another(host, sql, other):
     sql(f"UPDATE ciel_grants SET encrypted = ({own})")
     assert host.whoami(**other).error_kind == "sign_in_pending"
     assert host.whoami().data == "ann"
+
+
+def test_a_connection_without_a_table_is_logged_once_with_the_nearest_name(tmp_path, caplog):
+    @ciel.tool
+    def whoami(token: Annotated[str, ciel.Connection("gitae")]) -> str:
+        return token
+
+    urls = {"authorize_url": "http://127.0.0.1/a", "token_url": "http://127.0.0.1/t"}
+    config = {"connections": {"gitea": urls | {"client_id": "ciel"}}}
+    with (
+        Ledger(tmp_path / "ciel.db", token_keys=["k" * 32]) as ledger,
+        ciel.Toolbox(tools=[whoami], config=config, plugins=[ledger]) as toolbox,
+    ):
+        for user in ("ann", "bob"):
+            assert toolbox.call("whoami", {}, user=user).error_kind == "sign_in_pending"
+    assert caplog.text.count("Did you mean 'gitea'?") == 1
 
 
 # Discovered providers

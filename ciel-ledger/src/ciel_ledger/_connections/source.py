@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import logging
 
 import ciel
-from ciel.runtime import TokenRequest
+from ciel.runtime import TokenRequest, did_you_mean
 from ciel_ledger._connections.accounts import Account, Grant, account_of
 from ciel_ledger._connections.settings import Tables, check_installed
 from ciel_ledger._connections.store import TokenStore
 from ciel_ledger._values import LedgerError
+
+_log = logging.getLogger("ciel.ledger")
 
 
 class TokenSource:
@@ -22,6 +25,7 @@ class TokenSource:
         self._store = store
         self._tables = tables
         self._is_checked = bool(tables)
+        self._unknown: set[str] = set()
 
     async def __call__(self, request: TokenRequest) -> str | None:
         name, context = request.connection.name, request.context
@@ -30,6 +34,13 @@ class TokenSource:
         )
         if account is None and name in self._tables:
             raise ciel.ToolError(f"The connection {name!r} needs a token_url or a resource.")
+        if account is None and self._tables and name not in self._unknown:
+            self._unknown.add(name)  # It is no error, since the host's own vault may know it.
+            _log.warning(
+                "There is no table [connections.%s], so nobody can sign in to it through Ciel.%s",
+                name,
+                did_you_mean(name, self._tables),
+            )
         if account is None or (account.table.is_for_users and not account.user):
             return None
         try:
