@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from pydantic import SecretStr
 
 import ciel
 from ciel.testing import ScriptedProvider, tool_call
@@ -209,3 +210,68 @@ def test_a_failure_lists_every_call_that_was_refused(shop):
     result = shop.run("await asyncio.gather(refund(order=1), refund(order=2))")
     refused = result.error.partition("These calls did not run:")[2]
     assert ("refund(order=1)" in refused, "refund(order=2)" in refused) == (True, True)
+
+
+def test_a_secret_argument_is_in_no_account_note_or_audit_record(ledger, agent_for):
+    @ciel.tool(approval=True)
+    def unlock(door: int, pin: SecretStr) -> None: ...
+
+    code = "pin = 'yel' + 'low'\nawait unlock(door=1, pin=pin)\nawait unlock(door=3, pni=pin)"
+    agent = agent_for(code, unlock, config={"settings": {"code": {"type_check": False}}})
+    run = agent.run("Go.")
+    ledger.approve(run.pending[0].id, by="manager", arguments={"door": 2})
+    (result,) = agent.resume(run.run_id).tool_results
+    assert "- unlock(door=1, pin='**********') ran" in result.error
+    assert "yellow" not in f"{result.text} {list(ledger.audit())}"
+
+
+def test_the_model_hears_that_a_call_joined_an_earlier_one(shop, ledger, agent_for):
+    agent = agent_for("await refund(order=1)")
+    first, second = (agent.run("Go.", user="ana", session_id="chat") for _ in range(2))
+    approve_all(ledger, first)
+    agent.resume(first.run_id)
+    (result,) = agent.resume(second.run_id).tool_results
+    assert shop.effects == ["refund 1"]
+    assert result.data["notes"] == [
+        "refund(order=1): It was identical to an earlier call, and the two ran only once."
+    ]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("gets_a_slot", [True, False])
+async def test_a_resumed_script_waits_for_a_slot_beyond_its_timeout(
+    shop, ledger, monkeypatch, gets_a_slot
+):
+    holding, release = asyncio.Event(), asyncio.Event()
+
+    @ciel.tool
+    async def hold() -> None:
+        holding.set()
+        await release.wait()
+
+    toolbox = shop.toolbox(hold, plugins=[ledger], max_scripts=1, timeout=123)
+
+    def start(code):
+        return asyncio.create_task(toolbox.acall("run_code", {"code": code}))
+
+    waiting = await start(GUARDED)
+    ledger.approve(waiting.metadata["pending"][0]["id"], by="manager")
+    holder = start("await hold()")
+    await holding.wait()
+
+    timeout, passed = asyncio.timeout, [123] if gets_a_slot else [123, 600]
+    monkeypatch.setattr(asyncio, "timeout", lambda s: timeout(0 if s in passed else s))
+    resumed = start(GUARDED)
+    new = await start("1")
+    assert new.error == "Too many scripts are running. Try again later.\nNo call ran."
+    if not gets_a_slot:
+        await resumed
+    release.set()
+    await holder
+
+    result = await resumed
+    if gets_a_slot:
+        assert (result.text, shop.effects) == ("Refunded.", ["before", "refund 1", "after"])
+    else:
+        assert (result.error_kind, shop.effects) == ("outcome_unknown", ["before"])
+        assert "before it paused are not undone" in result.error

@@ -71,6 +71,16 @@ def test_the_wall_clock_ends_a_script_that_waits(shop):
     assert "- note(text='a') ran: Noted.\n- hang() may have run" in result.error
 
 
+def test_a_call_that_timed_out_is_listed_as_such(shop):
+    @ciel.tool(timeout=0.01)
+    async def stall() -> None:
+        await asyncio.Event().wait()
+
+    result = shop.run("await stall()", stall)
+    assert result.error_kind == "failed"
+    assert "- stall() timed out and may have run: " in result.error
+
+
 def test_code_and_output_are_bounded(shop):
     assert "limit of 100 characters" in shop.run("1" * 101, max_code_chars=100).error
     text = shop.run("await orders(count=100)", max_output_chars=200).text

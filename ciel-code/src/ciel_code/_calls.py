@@ -12,7 +12,7 @@ import collections
 import dataclasses
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from pydantic_core import to_json
 from pydantic_monty import ExternalSettledResult
@@ -26,6 +26,7 @@ _MAX_BATCH_CHARACTERS = 10 * MAX_ARGUMENT_CHARACTERS
 _MAX_SEARCHES = 20
 _ACCOUNT_CHARACTERS = 8000
 _MOST_LISTED = 10
+_HIDDEN = "**********"
 _NEVER_BEGAN = ("unknown_tool", "invalid_arguments", "denied", "busy")
 
 
@@ -34,11 +35,16 @@ class Stopped(Exception):
 
 
 class Binding(TypedDict):
-    """What a function of a script stands for. It is stored, and read again by a replay."""
+    """What a function of a script stands for. It is stored, and read again by a replay.
+
+    If the tool has a secret parameter, `harmless` names its others. Only their values are shown,
+    since an unknown name may be a secret's, misspelt.
+    """
 
     tool: str
     renamed: dict[str, str]
     read_only: bool
+    harmless: NotRequired[list[str]]
 
 
 @dataclasses.dataclass
@@ -149,7 +155,9 @@ class Calls:
 
     async def _call(self, function: str, text: str) -> ExternalSettledResult:
         binding, given = self._bindings[function], _arguments(text)
-        call = _Call(function, _shown(function, given), binding["read_only"])
+        harmless = binding.get("harmless", given)
+        masked = {name: value if name in harmless else _HIDDEN for name, value in given.items()}
+        call = _Call(function, _shown(function, masked), binding["read_only"])
         self._made.append(call)
         arguments = {binding["renamed"].get(name, name): value for name, value in given.items()}
         result = await self._ctx.acall(binding["tool"], arguments)

@@ -21,18 +21,23 @@ from ciel_code._diagnostics import runtime_error, type_errors
 from ciel_code._names import Functions
 from ciel_code._prelude import prelude, prelude_stubs
 from ciel_code._runtime import claim_threads
-from ciel_code._settings import CodeSettings
+from ciel_code._settings import MAX_TIMEOUT, CodeSettings
 from ciel_code._source import Source
 from ciel_code._stubs import checked_stubs, parameters_of, shown_stubs
 from ciel_code._worker import MAX_PRINTED, Driver, Printed, open_session
 
-_Kind = Literal["failed", "timeout", "busy", "outcome_unknown"]
+_Kind = Literal["failed", "timeout", "outcome_unknown"]
 _MAX_FUNCTIONS = 100
 _MOST_FOUND = 5
 _FOUND_CHARACTERS = 8000
 _FORKED = (
     "No script can run in this process, which was forked after its parent had run one. "
     "The host must fork before the first script, or start its processes with 'spawn'."
+)
+_NO_SLOT = "Too many scripts are running. Try again later."
+_NOT_RESUMED = (
+    "The script could not be resumed. The calls that it made before it paused are not undone, "
+    "so check their effects, and do not send it again as it is."
 )
 _NO_RESULT = (
     "The script ended without a result. To get one, end it with an expression that is not indented."
@@ -69,12 +74,15 @@ class Script:
         self._calls = Calls(
             self._ctx, start["bindings"], self._search, settings, is_replay=is_replay
         )
-        self._deadline, has_begun = asyncio.timeout(settings.timeout), False
+        # A failure would waste a replay's approval, so its own time starts once it has a slot.
+        self._deadline = asyncio.timeout(MAX_TIMEOUT if is_replay else settings.timeout)
+        has_begun = False
         if not claim_threads():
-            return self._not_begun(_FORKED, "failed")
+            return self._not_begun(_FORKED)
         try:
             async with self._deadline, slots:
                 has_begun = True
+                self._stop_within(settings.timeout)
                 # A replay is not checked again, since the caller's tools may have changed.
                 return await self._run(start, check=settings.type_check and not is_replay)
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
@@ -90,7 +98,7 @@ class Script:
             if self._printed.is_flooded:
                 return self._failure(f"The script printed over {MAX_PRINTED:,} characters.")
             if not has_begun:
-                return self._not_begun("Too many scripts are running. Try again later.", "busy")
+                return self._not_begun(_NO_SLOT)
             return self._failure(
                 f"The script passed its limit of {settings.timeout:g} s.", "timeout"
             )
@@ -98,10 +106,15 @@ class Script:
             detail = self._ctx.error_text(f"{type(error).__name__}: {error}"[:500])
             return self._failure(f"The script could not go on: {detail}")
 
-    def _not_begun(self, cause: str, kind: _Kind) -> ciel.ToolResult:
-        if self._calls.is_catching_up:  # A failure would end the script and waste its approval.
-            raise ciel.ToolUnavailable(cause)
-        return self._failure(cause, kind)
+    def _not_begun(self, cause: str) -> ciel.ToolResult:
+        """Storing the start was a nested call, so it is too late for `busy` or an outage."""
+        if self._calls.is_catching_up:
+            return ciel.ToolResult(error=f"{cause}\n{_NOT_RESUMED}", error_kind="outcome_unknown")
+        return self._failure(cause)
+
+    def _stop_within(self, seconds: float) -> None:
+        when = asyncio.get_running_loop().time() + seconds
+        self._deadline.reschedule(min(when, self._deadline.when() or when))
 
     def _stop_now(self) -> None:
         if not self._deadline.expired():
@@ -111,8 +124,11 @@ class Script:
         """This is stored with a paused script, so later releases must be able to read it."""
         bindings: dict[str, Binding] = {}
         for name, tool in self._used.items():
-            renamed = {new: own for new, own in parameters_of(tool).items() if new != own}
+            parameters = parameters_of(tool).items()
+            renamed = {new: own for new, own in parameters if new != own}
             bindings[name] = {"tool": tool.name, "renamed": renamed, "read_only": tool.read_only}
+            if secret := tool.secret_parameters:
+                bindings[name]["harmless"] = [new for new, own in parameters if own not in secret]
         now = datetime.datetime.now(datetime.UTC).isoformat()
         return {"id": os.urandom(8).hex(), "now": now, "bindings": bindings}
 
