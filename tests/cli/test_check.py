@@ -52,6 +52,20 @@ def test_missing_descriptions_and_plain_secrets(check, write):
     check("--tools", "t.py", "--strict", code=1)
 
 
+def test_a_misspelt_connection(check, write, small, monkeypatch):
+    monkeypatch.setenv("CIEL_TOKEN_KEYS", "k" * 40)
+    config = """
+        [ledger]
+        [connections.gitea]
+        [openapi.git]
+        spec = "git.json"
+        base_url = "http://localhost"
+        connection = "gitae"
+    """
+    write("ciel.toml", config), write("git.json", "{}")
+    assert "Did you mean 'gitea'" in check(*small)
+
+
 def test_the_warnings_about_a_servers_tools_are_cut_short(check, write):
     source = """
         import ciel

@@ -90,6 +90,21 @@ def test_a_policy_for_a_tool_that_its_server_has_dropped_ends_no_call(caplog):
     assert "'crm_purge'" in caplog.text
 
 
+def test_such_a_policy_applies_to_every_tool_that_it_may_have_meant():
+    table = {"api": {name: {"url": "a"} for name in ("A", "my_a", "other")}, "deny": ["a_where"]}
+    with ciel.Toolbox(plugins=[Host(acme=table)]) as toolbox:
+        assert names(toolbox, "acme") == ["other_where"]
+
+
+@pytest.mark.parametrize("word", ["hunter2", "hunter2" * 9])
+def test_an_invalid_password_is_not_quoted(word):
+    properties = {"word": {"type": "string", "format": "password", "minLength": 30}}
+    schema = {"type": "object", "properties": properties, "minProperties": 2}
+    with ciel.Toolbox(tools=[Tool(ToolSpec("log_in", "", schema), dict.copy)]) as toolbox:
+        result = toolbox.call("log_in", {"word": word})
+    assert (result.error_kind, "hunter2" in result.error) == ("invalid_arguments", False)
+
+
 def test_an_integration_whose_plugin_is_off_says_how_to_turn_it_on():
     toolbox = ciel.Toolbox(plugins=[Host(acme={"openapi": {"crm": {}}})])
     with toolbox, pytest.raises(ciel.ConfigError, match=r'Add plugins = \["openapi"\]'):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import ciel
-from ciel.runtime import Plugins, Tool, run_sync
+from ciel.runtime import Config, Plugins, Tool, did_you_mean, run_sync
 from ciel.testing import ScriptedProvider
 from ciel_cli._check.finding import Finding
 from ciel_cli._faults import fault_line, read_faults
@@ -51,6 +51,7 @@ class ConfigCheck:
             yield from findings_of("config", error)
             return
         self.is_readable = True
+        yield from _misspelt_connections(toolbox.config)
         chosen = self._setup.tenant_id
         everyone: tuple[str | None, ...] = toolbox.config.tenants or (None,)
         for written in everyone if chosen is None else [chosen]:
@@ -107,6 +108,23 @@ def findings_of(subject: str, error: ciel.CielError) -> Iterator[Finding]:
             yield Finding("error", subject, f"{problem}.", fix)
         else:
             yield Finding("error", subject, line, "Correct it there.")
+
+
+def _misspelt_connections(config: Config) -> Iterator[Finding]:
+    """A connection needs no table if a vault or discovery serves it, so only near names warn."""
+    declared = config.section("connections") if "connections" in config.plugins else {}
+    for kind in ("mcp", "openapi") if declared else ():
+        try:
+            tables = config.section(kind)
+        except ciel.ConfigError:  # The check of a tenant that needs the variable reports it.
+            continue
+        for name, table in tables.items():
+            wanted = table.get("connection") if isinstance(table, Mapping) else None
+            if wanted and wanted not in declared and (hint := did_you_mean(wanted, declared)):
+                message = (
+                    f"There is no table [connections.{wanted}], so a sign-in may be impossible."
+                )
+                yield Finding("warning", f"toolset {name}", message, hint.strip())
 
 
 def _check_shell(

@@ -88,8 +88,7 @@ class Policy(NamedTuple):
         def meant_by(entry: str) -> set[str]:
             if any(matches(name, entry) for name in offered):
                 return set()
-            nearest = likely_meant(entry, offered)
-            return {nearest} if nearest else set()
+            return likely_meant(entry, offered)
 
         roles = set(self.roles)
         for role, pattern in entries.roles:
@@ -100,10 +99,10 @@ class Policy(NamedTuple):
         return Policy(deny, approval, frozenset(roles), self.pinned)
 
 
-def likely_meant(entry: str, offered: set[str]) -> str | None:
-    """Return the tool whose name an entry nearly spells, or spells without its prefix."""
-    with_prefix = [name for name in sorted(offered) if name.endswith(f"_{entry}")]
-    return with_prefix[0] if with_prefix else nearest_name(entry, offered, _TYPO_SIMILARITY)
+def likely_meant(entry: str, offered: set[str]) -> set[str]:
+    """Return the tools whose name an entry nearly spells, or spells without its prefix."""
+    nearest = nearest_name(entry, offered, _TYPO_SIMILARITY)
+    return {name for name in offered if name == nearest or name.endswith(f"_{entry}")}
 
 
 def matches(name: str, pattern: str) -> bool:

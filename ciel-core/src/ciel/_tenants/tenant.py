@@ -151,7 +151,7 @@ class Tenant:
         if self.has_left_out_tools() or (self.own.settings and layer is self.layers[-1]):
             return False
         is_complete = all(each.is_complete for each in self.listings() if each)
-        return is_complete or likely_meant(unmatched, self.catalog.offered) is not None
+        return is_complete or bool(likely_meant(unmatched, self.catalog.offered))
 
     def faults(self) -> dict[str, str]:
         """Return why each toolset, or some of its tools, cannot be offered."""

@@ -20,7 +20,7 @@ from ciel._values.arguments import InvalidArguments
 from ciel._values.connections import Connection
 from ciel._values.context import Context
 from ciel._values.errors import DefinitionError
-from ciel._values.schema import Schema, secret_properties, without_passwords
+from ciel._values.schema import Schema, has_passwords, without_passwords
 from ciel._values.spec import ToolSpec
 
 Arguments = dict[str, Any]
@@ -151,13 +151,9 @@ class SchemaBinding(Binding):
 
     def without_secrets(self, arguments: Arguments) -> Arguments:
         is_compiled = "_compiled" in vars(self)  # If it is not, no call has been validated.
-        if is_compiled and self._has_passwords:
+        if is_compiled and self._compiled.has_passwords:
             return dict(without_passwords(arguments, self._schema))
         return arguments
-
-    @functools.cached_property
-    def _has_passwords(self) -> bool:
-        return bool(secret_properties({**self._schema, "properties": {"all": self._schema}}))
 
     def _is_valid(self, sent: Arguments) -> bool:
         return not self._unknown(sent) and bool(self._compiled.validator.is_valid(sent))
@@ -178,7 +174,9 @@ class SchemaBinding(Binding):
             elif error.kind.name == "additionalProperties" and not path:
                 yield from (problems.unknown([n], self._schema) for n in error.kind.unexpected)
             else:
-                yield problems.wrong(path, error.instance, error.message)
+                is_whole = not path and self._compiled.has_passwords
+                got = self.without_secrets(sent) if is_whole else error.instance
+                yield problems.wrong(path, got, error.message)
 
     def _errors(self, sent: Arguments) -> list[Any]:
         """Large arguments may hold a million errors, so only their first one is looked for."""
@@ -200,6 +198,7 @@ class _CompiledSchema:
         self.is_closed = "properties" in self.schema and not _OPEN_ENDED & self.schema.keys()
         self.validator = _compile(spec, check_formats)
         self.repairer = Repairer(spec.parameters)
+        self.has_passwords = has_passwords(spec.parameters)
 
 
 _compiled_schemas: weakref.WeakValueDictionary[str, _CompiledSchema] = weakref.WeakValueDictionary()
@@ -233,6 +232,8 @@ def _compile(spec: ToolSpec, check_formats: bool) -> Any:
             kinds = {"date-time": datetime, "time": time}
             formats = {name: functools.partial(_is_iso, kind) for name, kind in kinds.items()}
             options = {"validate_formats": True, "formats": formats}
+        if has_passwords(spec.parameters):  # The validator's messages quote the value.
+            options["mask"] = "The value"
         return jsonschema_rs.validator_for(spec.parameters, retriever=never_fetch, **options)
     except Exception as error:
         raise DefinitionError(

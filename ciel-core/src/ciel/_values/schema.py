@@ -66,6 +66,10 @@ def secret_properties(schema: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(name for name, each in properties.items() if holds_secret(each, set()))
 
 
+def has_passwords(schema: Mapping[str, Any]) -> bool:
+    return "'format': 'password'" in repr(schema)  # This is far quicker than a walk.
+
+
 def without_passwords(value: Any, schema: Mapping[str, Any]) -> Any:
     """Copy JSON data, and hide each part that any branch of its schema calls a password."""
 
