@@ -144,6 +144,13 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"}
 
 
+async def test_a_client_is_not_invited_to_repeat_a_script():
+    with ciel.Toolbox(toolsets=["code"]) as toolbox, hosted(mcp_app(toolbox)) as url:
+        async with connected(url, ACME) as client:
+            (tool,) = (await client.list_tools()).tools
+    assert (tool.name, tool.annotations.idempotent_hint) == ("run_code", False)
+
+
 async def test_schemas_hints_and_structured_results(client):
     tools = {tool.name: tool for tool in (await client.list_tools()).tools}
     assert tools["whoami"].description == "Who is calling."

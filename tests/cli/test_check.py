@@ -62,7 +62,8 @@ def test_a_misspelt_connection(check, write, small, monkeypatch):
         base_url = "http://localhost"
         connection = "gitae"
     """
-    write("ciel.toml", config), write("git.json", "{}")
+    write("ciel.toml", config)
+    write("git.json", '{"openapi": "3.1.0", "paths": {"/a": {"get": {}}}}')
     assert "Did you mean 'gitea'" in check(*small)
 
 

@@ -141,6 +141,10 @@ def test_a_nested_call_waits_for_a_sign_in(host):
     assert host.posts == [("ann", "a"), ("ann", "b")]
 
 
+def test_a_parent_names_the_connection_that_its_nested_call_waits_for(host):
+    assert host.toolbox.call("post_twice", **ANN).metadata["connection"] == "git"
+
+
 def test_a_nested_call_that_has_run_needs_no_sign_in_when_it_is_replayed(open_host):
     host = open_host(approval=True)
     host.sign_in()

@@ -58,6 +58,8 @@ def _output_of(tool: Tool) -> _OutputSchema | None:
 
 def tool_definition(tool: Tool) -> types.Tool:
     output = _output_of(tool)
+    # A script or a sub-agent is safe to resume, but a new call of it repeats its writes.
+    is_idempotent = tool.read_only or (tool.idempotent and not tool.only_calls_tools)
     return types.Tool(
         name=tool.spec.wire_name,
         # Half of an emoji cannot be sent, and would cost the client the whole list.
@@ -65,7 +67,7 @@ def tool_definition(tool: Tool) -> types.Tool:
         input_schema=map_schema(tool.spec.parameters, _without_header_mirror),
         output_schema=output.schema if output else None,
         annotations=types.ToolAnnotations(
-            read_only_hint=tool.read_only, idempotent_hint=tool.idempotent or tool.read_only
+            read_only_hint=tool.read_only, idempotent_hint=is_idempotent
         ),
     )
 

@@ -207,6 +207,8 @@ class NestedCalls:
                 "arguments": first.arguments,
                 "pending": [call.to_dict() for call in pending],
             }
+            if first.kind == "sign_in":
+                metadata["connection"] = first.data["connection"]
             text = f"The tool has not finished: its call of {names} waits for {what}."
             return self.parent.encode(ToolResult(error=text, error_kind=kind, metadata=metadata))
         if self._waiting:
