@@ -157,7 +157,10 @@ def test_a_providers_error_is_text_and_the_call_still_waits(desk, accounts):
     assert link_of(desk.ana, id)
 
 
-def test_code_and_state_reach_no_log_and_no_referrer(desk, accounts, caplog):
+def test_code_and_state_reach_no_log_and_no_referrer(desk, accounts, caplog, monkeypatch):
+    # Any earlier uvicorn in this process may have silenced its access log.
+    monkeypatch.setattr(logging.getLogger("uvicorn.access"), "propagate", True)
+    caplog.set_level(logging.DEBUG, "uvicorn.access")
     caplog.set_level(logging.DEBUG)
     callback = consent(accounts, desk.ana, "/connect/crm")
     responses = [person.request("GET", callback) for person in (desk.bob, desk.ana, desk.ana)]
