@@ -59,8 +59,8 @@ class ToolSelection:
     def is_needed(self, scope: Scope) -> bool:
         return not self._fits(scope.tenant.catalog)
 
-    def _fits(self, all: Catalog | ToolView) -> bool:
-        return len(all.tools) <= self._max_tools and all.size <= self._max_chars
+    def _fits(self, offer: Catalog | ToolView) -> bool:
+        return len(offer.tools) <= self._max_tools and offer.size <= self._max_chars
 
     async def suggest(self, scope: Scope, messages: Sequence[ChatMessage]) -> tuple[str, ...]:
         """Return the names of the tools that best match the end of a conversation."""

@@ -57,7 +57,6 @@ from ciel._tenants.catalog import is_available
 from ciel._tenants.registry import ToolRegistry
 from ciel._tenants.resolver import TenantResolver
 from ciel._tools.tool import Call, Tool, binding_of, is_repeatable
-from ciel._values.arguments import InvalidArguments, copy_checked, read_arguments
 from ciel._values.chat import NO_USAGE
 from ciel._values.context import Arguments, read_roles
 from ciel._values.errors import (
@@ -195,7 +194,7 @@ class Pipeline:
         try:
             result = (
                 await self._find(record)
-                or self._validate(record, record.given)
+                or record.validate(record.given)
                 or (await self._wait_for_turn(record.turn) if record.turn else None)
                 or await (self._run_middleware if self._middleware else self._run_stages)(record)
             )
@@ -306,18 +305,6 @@ class Pipeline:
         hint = did_you_mean(name, known) or listing
         return record.fail("unknown_tool", f"There is no tool named {name!r}.{hint}{outage}")
 
-    def _validate(self, record: CallRecord, given: Any) -> ToolResult | None:
-        assert record.tool
-        read = copy_checked if record.is_checked and given is record.given else read_arguments
-        try:
-            record.set_arguments(*binding_of(record.tool).validate(read(given)))
-        except InvalidArguments as error:
-            return record.fail("invalid_arguments", str(error))
-        except (Exception, SystemExit) as error:  # A validator of the tool's own broke.
-            text = record.scope.report(f"A validator of {record.tool.name!r} raised.", error)
-            return record.fail("invalid_arguments", f"The tool did not run: {text}", error)
-        return None
-
     async def _wait_for_turn(self, turn: Awaitable[object]) -> ToolResult | None:
         """Wait for earlier `serial` calls before middleware can take a lock that they need."""
         await turn
@@ -329,10 +316,10 @@ class Pipeline:
             return None
         record.start_again()
         # The edits go over what the model sent, since middleware must not change a value twice.
-        result = self._validate(record, record.given)
+        result = record.validate(record.given)
         edited = {**(record.sent or {}), **record.edits}
         record.set_arguments(edited, edited)
-        result = result or self._validate(record, edited)
+        result = result or record.validate(edited)
         if result is None and (dropped := record.edits.keys() - (record.sent or {}).keys()):
             text = f"The tool did not run: the approver's value for {min(dropped)!r} is not valid."
             result = record.fail("invalid_arguments", text)  # Repair would put a default there.
@@ -379,7 +366,7 @@ class Pipeline:
             if changed.concerns:
                 record.add_concerns(changed.concerns)
             replaced = arguments.to_validate(changed.arguments)
-            if replaced is not None and (refusal := self._validate(record, replaced)):
+            if replaced is not None and (refusal := record.validate(replaced)):
                 return refusal
             if layer + 1 == len(self._middleware):
                 return results.watch(await self._run_stages(record))

@@ -22,7 +22,6 @@ from ciel._tenants.discovery import ToolList
 from ciel._tenants.tenant import SettingsRules, StaticTools, Tenant
 from ciel._tools.settings import Settings
 from ciel._tools.tool import Tool, Toolset, binding_of
-from ciel._values.arguments import InvalidArguments, read_arguments
 from ciel._values.connections import Connection
 from ciel._values.context import Arguments, Context, NestedCaller
 from ciel._values.errors import ToolError
@@ -175,17 +174,6 @@ class _Record(CallRecord):
 
     def context(self, nested: NestedCaller | None = None) -> Context:
         return super().context(self._host_calls)
-
-    def validate(self, arguments: Arguments) -> ToolResult | None:
-        assert self.tool
-        try:
-            self.set_arguments(*binding_of(self.tool).validate(read_arguments(arguments)))
-        except InvalidArguments as error:
-            return self.fail("invalid_arguments", str(error))
-        except Exception as error:
-            text = self.scope.report(f"A validator of {self.tool.name!r} raised.", error)
-            return self.fail("invalid_arguments", f"The tool did not run: {text}", error)
-        return None
 
 
 class _HostCalls:

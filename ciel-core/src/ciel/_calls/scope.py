@@ -18,8 +18,8 @@ from ciel._config.limits import Limits, tightest
 from ciel._tenants.catalog import Catalog, ToolView
 from ciel._tenants.resolver import TenantResolver
 from ciel._tenants.tenant import Tenant
-from ciel._tools.tool import Call, Tool
-from ciel._values.arguments import InvalidArguments, read_arguments
+from ciel._tools.tool import Call, Tool, binding_of
+from ciel._values.arguments import InvalidArguments, copy_checked, read_arguments
 from ciel._values.chat import Usage
 from ciel._values.connections import Connection
 from ciel._values.context import NO_ROLES, Context, NestedCaller, ProgressHandler
@@ -294,6 +294,19 @@ class CallRecord:
 
     def set_arguments(self, sent: dict[str, Any], arguments: dict[str, Any]) -> None:
         self.sent, self.arguments, self._call = sent, arguments, None
+
+    def validate(self, given: Any) -> ToolResult | None:
+        """Validate and set the arguments. If the tool refuses them, return that result."""
+        assert self.tool
+        read = copy_checked if self.is_checked and given is self.given else read_arguments
+        try:
+            self.set_arguments(*binding_of(self.tool).validate(read(given)))
+        except InvalidArguments as error:
+            return self.fail("invalid_arguments", str(error))
+        except (Exception, SystemExit) as error:  # A validator of the tool's own broke.
+            text = self.scope.report(f"A validator of {self.tool.name!r} raised.", error)
+            return self.fail("invalid_arguments", f"The tool did not run: {text}", error)
+        return None
 
     def add_concerns(self, concerns: Iterable[str], *, only_guard_asks: bool = False) -> None:
         self.concerns = tuple(dict.fromkeys([*self.concerns, *map(self.scope.mask, concerns)]))

@@ -196,9 +196,9 @@ class _CompiledSchema:
     def __init__(self, spec: ToolSpec, check_formats: bool = False) -> None:
         self.schema = spec.parameters
         self.is_closed = "properties" in self.schema and not _OPEN_ENDED & self.schema.keys()
-        self.validator = _compile(spec, check_formats)
-        self.repairer = Repairer(spec.parameters)
         self.has_passwords = has_passwords(spec.parameters)
+        self.validator = _compile(spec, check_formats, hides_values=self.has_passwords)
+        self.repairer = Repairer(spec.parameters)
 
 
 _compiled_schemas: weakref.WeakValueDictionary[str, _CompiledSchema] = weakref.WeakValueDictionary()
@@ -218,7 +218,7 @@ def _is_iso(kind: type[datetime | time], text: str) -> bool:
     return True
 
 
-def _compile(spec: ToolSpec, check_formats: bool) -> Any:
+def _compile(spec: ToolSpec, check_formats: bool, *, hides_values: bool) -> Any:
     import jsonschema_rs
 
     def never_fetch(uri: str) -> Any:
@@ -232,7 +232,7 @@ def _compile(spec: ToolSpec, check_formats: bool) -> Any:
             kinds = {"date-time": datetime, "time": time}
             formats = {name: functools.partial(_is_iso, kind) for name, kind in kinds.items()}
             options = {"validate_formats": True, "formats": formats}
-        if has_passwords(spec.parameters):  # The validator's messages quote the value.
+        if hides_values:  # The validator's messages would otherwise quote the value.
             options["mask"] = "The value"
         return jsonschema_rs.validator_for(spec.parameters, retriever=never_fetch, **options)
     except Exception as error:

@@ -10,7 +10,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import json
 import re
 import socket
@@ -23,13 +22,14 @@ import httpx2
 import ciel
 from ciel.runtime import ThreadPool
 from ciel_http import HttpSettings, guarded_transport
+from ciel_ledger._connections.settings import is_loopback
 
 MOST_SECONDS = 30
 MAX_DOCUMENT_BYTES = 256 * 1024
 MAX_TEXT = 2048
 MAX_SCOPES = 200
 _MOST_REDIRECTS = 3
-_SECRET_METHODS = ("client_secret_basic", "client_secret_post")
+SECRET_METHODS = ("client_secret_basic", "client_secret_post")
 _SCOPE = re.compile(r"[!#-\[\]-~]{1,256}")
 # A scheme's name, or a parameter with a quoted or a bare value.
 _CHALLENGE_PART = re.compile(r'([^\s,="]++)(?:\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^\s,]*+)))?')
@@ -107,12 +107,12 @@ async def register(server: AuthorizationServer, redirect_uri: str) -> Registered
     """Register Ciel as a client of a server (RFC 7591)."""
     advice = "Register a client there, and give its client_id in the connection's table."
     async with _failing_as(f"Ciel could not register with {server.issuer}."):
-        methods = [method for method in (*_SECRET_METHODS, "none") if method in server.auth_methods]
+        methods = [method for method in (*SECRET_METHODS, "none") if method in server.auth_methods]
         if server.registration_url is None or not methods:
             raise ciel.ToolError(f"It offers no registration that Ciel can use. {advice}")
         request = {
             "client_name": "Ciel",
-            "application_type": "native" if _is_loopback(httpx2.URL(redirect_uri)) else "web",
+            "application_type": "native" if is_loopback(httpx2.URL(redirect_uri).host) else "web",
             "redirect_uris": [redirect_uri],
             "grant_types": ["authorization_code", "refresh_token"],
             "response_types": ["code"],
@@ -139,6 +139,11 @@ def challenge_scopes(challenge: str | None) -> tuple[str, ...]:
 def needs_more_scope(challenge: str | None) -> bool:
     """Tell whether a WWW-Authenticate header says that a valid token has too few rights."""
     return _bearer_parameters(challenge).get("error") == "insufficient_scope"
+
+
+def is_outage(status: int) -> bool:
+    """Tell whether an HTTP status means that the same request may succeed later."""
+    return status >= 500 or status in (408, 429)
 
 
 def transport_for(
@@ -169,7 +174,7 @@ async def _read_resource(
     root = f"{_origin(url)}/.well-known/oauth-protected-resource"
     places = [root + _path(url), root]
     if named:
-        places.insert(0, str(_checked_url(named, "Its resource_metadata", _is_loopback(url))))
+        places.insert(0, str(_checked_url(named, "Its resource_metadata", is_loopback(url.host))))
     about = await _first_document(http, places)
     if about is None and named:
         raise ciel.ToolError("There is no JSON document at the resource_metadata that it names.")
@@ -194,7 +199,7 @@ def _issuer_in(about: Document, url: httpx2.URL) -> str:
     issuers = _texts(about.get("authorization_servers"))
     if not issuers:
         raise ciel.ToolError("They name no authorization server.")
-    _checked_url(issuers[0], "Its authorization server", _is_loopback(url))
+    _checked_url(issuers[0], "Its authorization server", is_loopback(url.host))
     return issuers[0]
 
 
@@ -229,9 +234,9 @@ async def _read_older_server(http: httpx2.AsyncClient, url: httpx2.URL) -> Docum
             "token_endpoint": f"{origin}/token",
             "registration_endpoint": f"{origin}/register",
             "code_challenge_methods_supported": ["S256"],
-            "token_endpoint_auth_methods_supported": [*_SECRET_METHODS, "none"],
+            "token_endpoint_auth_methods_supported": [*SECRET_METHODS, "none"],
         }
-    issuer = _checked_url(metadata.get("issuer"), "Its issuer", _is_loopback(url))
+    issuer = _checked_url(metadata.get("issuer"), "Its issuer", is_loopback(url.host))
     if _origin(issuer) != origin:  # Only the issuer itself may say where its endpoints are.
         return await _read_issuer(http, metadata["issuer"])
     return metadata
@@ -253,7 +258,7 @@ def _server_of(
     public_only: bool,
 ) -> AuthorizationServer:
     def endpoint(key: str) -> str:
-        return str(_checked_url(metadata.get(key), f"Its {key}", _is_loopback(url)))
+        return str(_checked_url(metadata.get(key), f"Its {key}", is_loopback(url.host)))
 
     def optional(key: str) -> str | None:
         return endpoint(key) if metadata.get(key) else None
@@ -273,7 +278,7 @@ def _server_of(
         resource=about.get("resource") or _origin(url) + _path(url),
         scopes=scopes,
         known_scopes=_scopes([*scopes, *supported]),
-        auth_methods=tuple(methods[:20]) or _SECRET_METHODS[:1],
+        auth_methods=tuple(methods[:20]) or SECRET_METHODS[:1],
         accepts_client_metadata_url=metadata.get("client_id_metadata_document_supported") is True,
         sends_issuer=metadata.get("authorization_response_iss_parameter_supported") is True,
         public_only=public_only,
@@ -287,7 +292,7 @@ def _client_of(document: Document, requested_method: str) -> RegisteredClient:
     method = document.get("token_endpoint_auth_method") or requested_method
     if secret is None or method == "none":
         secret, method = None, "none"
-    elif method not in _SECRET_METHODS:
+    elif method not in SECRET_METHODS:
         raise ciel.ToolError(f"It demands the authentication method {_quoted(method)}.")
     expiry = document.get("client_secret_expires_at")
     return RegisteredClient(
@@ -359,7 +364,7 @@ async def _first_document(http: httpx2.AsyncClient, places: list[str]) -> Docume
 
 async def _answer_of(response: httpx2.Response) -> _Answer:
     status = response.status_code
-    if status >= 500 or status in (408, 429):  # An outage must not look like a missing document.
+    if is_outage(status):  # An outage must not look like a missing document.
         raise ciel.ToolUnavailable(f"{_origin(response.url)} answered HTTP {status}.")
     body = bytearray()
     async for chunk in response.aiter_raw():
@@ -397,19 +402,11 @@ def _checked_url(value: object, what: str, allows_http: bool) -> httpx2.URL:
     with contextlib.suppress(httpx2.InvalidURL, ValueError):
         if isinstance(value, str) and _texts([value]) and not re.search(r"[\s\\#]", value):
             url = httpx2.URL(value)
-            is_plain = url.scheme == "http" and allows_http and _is_loopback(url)
+            is_plain = url.scheme == "http" and allows_http and is_loopback(url.host)
             is_whole = url.host and not url.userinfo and 0 < (url.port or 1) < 65_536
             if is_whole and (url.scheme == "https" or is_plain):
                 return url
     raise ciel.ToolError(f"{what} must be an https address without a user or a fragment.")
-
-
-def _is_loopback(url: httpx2.URL) -> bool:
-    """Only the spelling counts, since anyone can make a name of theirs resolve to loopback."""
-    try:
-        return ipaddress.ip_address(url.host).is_loopback
-    except ValueError:
-        return url.host == "localhost"
 
 
 def _origin(url: httpx2.URL) -> str:

@@ -85,7 +85,7 @@ async def fetch_tokens(account: Account, provider: Provider, **form: str) -> Tok
             scopes=scopes[: discovery.MAX_SCOPES] or None,
         )
     code = fields.get("error")
-    if status >= 500 or status in (408, 429) or code in _OUTAGES:
+    if discovery.is_outage(status) or code in _OUTAGES:
         raise ciel.ToolUnavailable(f"{who} is not available: it answered HTTP {status}.")
     if not isinstance(code, str):
         raise Refused(f"{who} answered HTTP {status} without a token. Check its token_url.")
@@ -102,7 +102,7 @@ async def revoke(account: Account, provider: Provider, access: str, refresh: str
     form = {"token": refresh or access, "token_type_hint": hint}
     status, _, _ = await _post(account, provider, provider.revocation_url, form)
     if not 200 <= status < 300:
-        failure = ciel.ToolUnavailable if status >= 500 or status in (408, 429) else Refused
+        failure = ciel.ToolUnavailable if discovery.is_outage(status) else Refused
         raise failure(f"The provider of {account.name!r} answered HTTP {status}.")
 
 

@@ -9,12 +9,11 @@ import attrs
 import ciel
 from ciel_ledger._connections import discovery
 from ciel_ledger._connections.accounts import Account, Provider
-from ciel_ledger._connections.discovery import AuthorizationServer, RegisteredClient
+from ciel_ledger._connections.discovery import SECRET_METHODS, AuthorizationServer, RegisteredClient
 from ciel_ledger._connections.settings import ConnectionTable
 from ciel_ledger._connections.store import TokenStore
 from ciel_ledger._tables import hashed
 
-_SECRET_METHODS = ("client_secret_basic", "client_secret_post")
 _SECRET_MARGIN_SECONDS = 3600
 
 
@@ -73,7 +72,7 @@ def configured(account: Account) -> Provider:
         issuer=table.issuer,
         resource=account.resource,
         client_id=table.client_id,
-        auth_method=_auth_method(table, _SECRET_METHODS),
+        auth_method=_auth_method(table, SECRET_METHODS),
     )
 
 
@@ -92,8 +91,8 @@ async def forget_client(store: TokenStore, account: Account, provider: Provider)
 def _auth_method(table: ConnectionTable, offered: tuple[str, ...]) -> str:
     if not table.client_secret:
         return "none"
-    usable = [method for method in (*_SECRET_METHODS, "none") if method in offered]
-    return table.auth_method or (usable or _SECRET_METHODS)[0]
+    usable = [method for method in (*SECRET_METHODS, "none") if method in offered]
+    return table.auth_method or (usable or SECRET_METHODS)[0]
 
 
 async def _registered(

@@ -37,6 +37,7 @@ def is_safe_url(url: object, allow_http: bool) -> bool:
 
 
 def is_loopback(host: str) -> bool:
+    """Only the spelling counts, since anyone can make a name of theirs resolve to loopback."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
