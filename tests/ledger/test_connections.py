@@ -10,7 +10,7 @@ import pytest
 
 import ciel
 import support
-from ciel_ledger import Connections, Ledger, SignInError
+from ciel_ledger import Ledger, SignInError
 from ledger.signing_in import ANN, BACK, EXPIRED
 from support_oauth import CLIENT_ID, CLIENT_SECRET, KEY, as_json
 
@@ -379,7 +379,7 @@ def test_a_missing_ledger_or_key_is_explained(url, provider, open_host, monkeypa
         ciel.Toolbox(config={"ledger": {"url": url, "token_keys": ["hunter2"]}})
     assert "hunter2" not in str(raised.value)
     ciel.Toolbox(config=config | {"ledger": {"url": url, "token_keys": [KEY]}}).close()
-    monkeypatch.setenv("CIEL_TOKEN_KEYS", f"{Connections.new_key()}, {KEY}")
+    monkeypatch.setenv("CIEL_TOKEN_KEYS", f"{'n' * 64}, {KEY}")
     ciel.Toolbox(config=config, plugins=[Ledger(url)]).close()
 
 

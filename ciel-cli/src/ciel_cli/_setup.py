@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import sys
-import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,27 +30,12 @@ class Setup:
     toolsets: tuple[str, ...] = ()
     tool_files: tuple[Path, ...] = ()
     model: str | None = None
-    isolate: str | None = None
 
     @functools.cached_property
     def config(self) -> Config:
         """The file of `--config`, or else `ciel.toml` if it is here, or else an empty config."""
-        # A broken link counts as there: its policies must not vanish in silence.
-        default = DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None
         # A plugin in a --tools file may own a key, so unknown keys are left to the toolbox.
-        path = self.config_path or default
-        config = Config(path, check_plugin_keys=False)
-        if self.isolate is None or self.isolate in config.isolated:
-            return config
-        try:
-            written = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
-        except ValueError:
-            raise ciel.ConfigError(
-                f"--isolated needs {path} in plain UTF-8. Save it so, or use `isolate` in it."
-            ) from None
-        with contextlib.chdir(config.folder):  # A mapping's paths start at the current folder.
-            isolated = [*config.isolated, self.isolate]
-            return Config(written | {"isolate": isolated}, check_plugin_keys=False)
+        return Config(config_file(self), check_plugin_keys=False)
 
     def toolbox(
         self,
@@ -87,6 +71,11 @@ class Setup:
         agent = ciel.Agent(model=self.model, toolbox=toolbox, **options)
         _close_with_command(agent.close)
         return agent
+
+
+def config_file(setup: Setup) -> Path | None:
+    # A broken link counts as there: its policies must not vanish in silence.
+    return setup.config_path or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
 
 
 def pass_setup(

@@ -31,8 +31,6 @@ class Sandbox:
         network: Whether it has the host's network.
         read: Folders and files that it may read and run.
         write: Folders and files that it may also change.
-        no_write: Folders in which a write must fail unless it is granted. Bubblewrap would let a
-            write to a folder under `/tmp` succeed in the command's own `/tmp`, and then lose it.
         workspace: A folder to change that is also its `$HOME`. Bubblewrap shows it at `/workspace`.
         cwd: Where it starts, by default in `$HOME`. This grants no access.
         env: Its variables, over a few defaults. None comes from this process.
@@ -44,7 +42,6 @@ class Sandbox:
     network: bool = False
     read: Sequence[Path] = ()
     write: Sequence[Path] = ()
-    no_write: Sequence[Path] = ()
     workspace: Path | None = None
     cwd: Path | None = None
     env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
@@ -117,7 +114,6 @@ class Sandbox:
             network=self.network,
             read=tuple(map(_absolute, self.read)),
             write=tuple(map(_absolute, self.write)),
-            no_write=tuple(map(_absolute, self.no_write)),
             workspace=self.workspace and Path(self.workspace).resolve(),
             cwd=self.cwd and _absolute(self.cwd),
             env=self.env,
@@ -127,6 +123,20 @@ class Sandbox:
         if self.backend != "none":
             _check_paths(job)
         return job
+
+
+@attrs.frozen(kw_only=True)
+class WorkerSandbox(Sandbox):
+    """A sandbox in which a write to the folder `no_write` fails, unless it is granted.
+
+    If that folder is under `/tmp`, bubblewrap would otherwise let the write succeed in the
+    command's own `/tmp`, where it is lost.
+    """
+
+    no_write: Path
+
+    def _job(self, command: str | Sequence[str]) -> Job:
+        return attrs.evolve(super()._job(command), no_write=(_absolute(self.no_write),))
 
 
 def _absolute(path: Path) -> Path:

@@ -16,6 +16,7 @@ from ciel_cli import _exits
 from ciel_cli._check.definitions import check_toolset
 from ciel_cli._check.finding import Finding
 from ciel_cli._check.imports import check_import
+from ciel_cli._check.isolating import IsolatingSetup
 from ciel_cli._check.machine import check_sandboxes
 from ciel_cli._check.tenants import ConfigCheck, findings_of
 from ciel_cli._commands.shared import json_option
@@ -40,7 +41,8 @@ def check(setup: Setup, name: str | None, strict: bool, isolated: bool, as_json:
     """
     if isolated and not name:
         raise click.UsageError("--isolated needs the name of a toolset.")
-    setup = attrs.evolve(setup, isolate=name if isolated else None)
+    if isolated and name:
+        setup = IsolatingSetup(**attrs.asdict(setup, recurse=False), isolate=name)
     with contextlib.redirect_stdout(sys.stderr):
         config = ConfigCheck(setup)
         findings = list(config.findings())

@@ -15,6 +15,7 @@ from ciel_cli import Setup
 from ciel_ledger._commands import shared
 from ciel_ledger._commands.callback import Callback
 from ciel_ledger._connections.api import Connections
+from ciel_ledger._connections.encryption import new_key
 from ciel_ledger._values import ConnectionStatus
 
 DEFAULT_REDIRECT_URI = "http://127.0.0.1:8765/callback"
@@ -23,7 +24,7 @@ DEFAULT_REDIRECT_URI = "http://127.0.0.1:8765/callback"
 def _print_new_key(context: click.Context, _: click.Parameter, is_given: bool) -> None:
     """It runs before the config is read, since that may name the key that is being made."""
     if is_given and not context.resilient_parsing:
-        click.echo(Connections.new_key())
+        click.echo(new_key())
         context.exit()
 
 

@@ -5,7 +5,6 @@ import builtins
 import contextlib
 import functools
 import logging
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -54,11 +53,6 @@ class Connections:
         self._store = token_store(ledger)
         self._database = self._store.database
         self._tables = read_tables(config)
-
-    @staticmethod
-    def new_key() -> str:
-        """Return a random key for the ledger's `token_keys`."""
-        return secrets.token_hex(32)
 
     def begin(
         self,

@@ -10,6 +10,7 @@ import base64
 import hmac
 import json
 import os
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,10 @@ VARIABLE = "CIEL_TOKEN_KEYS"
 _SHORTEST_KEY = 32
 _NONCE_BYTES = 12
 _ADVICE = "Make one with: ciel connect --new-key"
+
+
+def new_key() -> str:
+    return secrets.token_hex(32)
 
 
 def read_keys(given: object) -> list[str]:

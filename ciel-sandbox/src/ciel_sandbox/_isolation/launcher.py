@@ -11,7 +11,7 @@ from ciel.runtime import Config, tenant_segment
 from ciel_sandbox._errors import SandboxError
 from ciel_sandbox._process import SandboxedProcess
 from ciel_sandbox._python import python_paths, user_site
-from ciel_sandbox._sandbox import Sandbox
+from ciel_sandbox._sandbox import Sandbox, WorkerSandbox
 from ciel_sandbox._settings import IsolationSettings
 
 _SCRIPTS = Path(os.path.abspath(__file__)).parent.parent / "_worker"
@@ -49,4 +49,5 @@ def launch(config: Config, name: str, tenant_id: str | None, root: Path | None) 
     words = [python, "-P", _SCRIPTS / "launch.py", name, config.folder, table.workspace or ""]
     sandbox = table.to_sandbox(read=read, write=write, env=env)
     # Relative paths in the settings start at the config's folder.
-    return attrs.evolve(sandbox, no_write=[config.folder]).start([*_MOVE_PIPES, *map(str, words)])
+    sandbox = WorkerSandbox(**attrs.asdict(sandbox, recurse=False), no_write=config.folder)
+    return sandbox.start([*_MOVE_PIPES, *map(str, words)])
