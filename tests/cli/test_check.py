@@ -1,6 +1,7 @@
 import pytest
 
 import ciel_sandbox
+import ciel_shell  # noqa: F401  Imported later, it would keep the patched probe_sandboxes.
 
 
 @pytest.fixture(autouse=True)
