@@ -4,4 +4,4 @@ import ciel
 
 
 class SandboxError(ciel.ToolError):
-    """Nothing was run, because it could not be confined. The message completes "Not run: "."""
+    """The sandbox could not be set up, so the command was not run. The message says why."""

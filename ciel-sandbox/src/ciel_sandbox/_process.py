@@ -68,8 +68,9 @@ class SandboxedProcess:
                     os.killpg(self._group, signal.SIGKILL)
 
     def excess(self) -> str | None:
-        """Say which limit on memory or processes it is over, if any. `start` does this itself.
+        """Return the limit on memory or processes that the command has passed, or None.
 
+        Only a caller of `Sandbox.open` needs to call it, since `Sandbox.start` checks by itself.
         It also lowers the priority of a command that has kept a core busy for seconds.
         """
         usage = self._usage = self._usage or Usage(self._group, self._popen.pid, self._job)

@@ -37,7 +37,7 @@ _LONGEST_TEXT = 10_000_000
 
 @public("ciel.runtime")
 class ToolHost(Protocol):
-    """The way back to the other process, for one call."""
+    """What a `ToolRunner` may ask of the host process during one call."""
 
     async def acall(self, name: str, arguments: Arguments, key: str | None) -> ToolResult:
         """Make a nested call."""
@@ -90,7 +90,7 @@ class ToolRunner:
 
     @property
     def settings(self) -> Settings | None:
-        """The validated settings."""
+        """The tenant's settings for the toolset, after validation."""
         return self._tenant.settings(self._toolset)
 
     async def tools(self) -> ToolList:
@@ -114,7 +114,7 @@ class ToolRunner:
         return list(binding_of(tool).connections)
 
     async def is_available(self, tool: Tool, context: Context) -> bool:
-        """Ask a tool's `available`."""
+        """Tell whether the tool's `available` function lets this caller use it."""
         return bool(await is_available(tool, _Record(self._tenant, tool, context, None).context()))
 
     async def needs_approval(self, tool: Tool, arguments: Arguments, context: Context) -> bool:

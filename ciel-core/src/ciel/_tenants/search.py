@@ -26,7 +26,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 
 @public("ciel.runtime")
 class KeywordIndex:
-    """The index behind Ciel's own tool search, for a ranker to build on. Any text is a query."""
+    """The keyword index of Ciel's own tool search. A custom ranker can use its scores."""
 
     def __init__(self, specs: Sequence[ToolSpec]) -> None:
         import sqlite3

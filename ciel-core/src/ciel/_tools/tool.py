@@ -237,7 +237,7 @@ class Call:
         return attrs.evolve(self, arguments=dict(arguments))
 
     def with_concern(self, text: str) -> "Call":
-        """This call with one more concern. Passed to `proceed`, it goes to approval."""
+        """Return this call with a reason to ask a person. Pass it to `proceed` for approval."""
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"A concern is a sentence for the approver, not {text!r:.100}.")
         return attrs.evolve(self, concerns=(*self.concerns, text))

@@ -172,9 +172,10 @@ class Context(Generic[Deps]):
         return await self._nested_caller().tools(query, limit)
 
     def once(self, key: str, value: Any) -> Any:
-        """Return the JSON value that this call gave for `key` the first time, such as the time.
+        """Record a JSON value under `key`, and return the value that this call first recorded.
 
-        A tool that starts again after a nested call has waited then makes the same choices.
+        A tool starts again from its first line after a nested call has waited. Use this for values
+        that must stay the same then, such as the current time or a random id.
         """
         return self._nested_caller().wait_for(self.aonce(key, value))
 

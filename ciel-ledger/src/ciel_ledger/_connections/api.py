@@ -159,7 +159,7 @@ class Connections:
             return await self._store.background.run((tenant_id, connection), work)
 
     def list(self, *, tenant_id: str | None = None, user: str) -> builtins.list[ConnectionStatus]:
-        """The connections that a user has, or could sign in to, by name."""
+        """Return the connections that a user has, or could sign in to, sorted by name."""
         _check_caller(tenant_id, user)
         return self._database.run(tenant_id, self._list, tenant_id, user)
 
@@ -171,7 +171,7 @@ class Connections:
         return await self._database.arun(tenant_id, self._list, tenant_id, user)
 
     def disconnect(self, connection: str, *, tenant_id: str | None = None, user: str) -> bool:
-        """Delete a user's tokens, and revoke them if the provider can. Tell if there were any."""
+        """Delete a user's tokens, and revoke them if possible. Return False if there were none."""
         return run_sync(self.adisconnect(connection, tenant_id=tenant_id, user=user))
 
     async def adisconnect(
@@ -186,7 +186,7 @@ class Connections:
         return had_any
 
     def disconnect_all(self, *, tenant_id: str | None, user: Users = _ALL_USERS) -> int:
-        """Delete and revoke all tokens of a tenant or one `user` of it. Returns how many grants.
+        """Disconnect a tenant, or one `user` of it, from every service. Return how many ended.
 
         Call it before `ledger.erase`, which deletes tokens but cannot revoke them.
         """

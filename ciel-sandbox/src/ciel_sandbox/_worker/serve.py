@@ -82,7 +82,7 @@ class Tenant:
 
 
 class Host:
-    """The way back to the host for one call."""
+    """Sends the host what one call asks of it."""
 
     def __init__(self, request: Json) -> None:
         self.answers: dict[int, asyncio.Future[Json]] = {}
