@@ -98,6 +98,7 @@ CURIOUS = f"""
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.slow
 def test_a_hidden_tool_is_never_named(cli, write, model, seed):
     draw = random.Random(seed)
 

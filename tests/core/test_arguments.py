@@ -170,6 +170,7 @@ JSON = st.recursive(
 
 
 @given(JSON, st.data())
+@pytest.mark.slow
 def test_whole_json_arrives_unchanged_and_no_prefix_of_it_runs(value, data):
     text = json.dumps({"blob": [value]})
     assert TOOLBOX.call("find", text).output["blob"] == [value]

@@ -23,6 +23,7 @@ def spelt_out(value, choice):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_every_accepted_call_reaches_its_tool_unchanged():
     questions = fitting = 0
     for part in ("simple_python", "multiple", "parallel"):

@@ -149,6 +149,7 @@ OWN_RULES = st.tuples(st.none() | ROLES, st.sampled_from([None, None, "u1"]))
     ),
     max_tools=st.sampled_from([2, 64]),
 )
+@pytest.mark.slow
 def test_a_hidden_tool_appears_nowhere(own, common, tenants, callers, max_tools):
     def build(name, roles, only_user):
         return named(name, roles=roles, available=only_user and (lambda ctx: ctx.user == only_user))

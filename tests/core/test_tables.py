@@ -75,6 +75,7 @@ def test_an_empty_table_still_names_its_columns():
     assert result_of(FRAME[:0]).data == {"columns": ["id", "total"], "rows": []}
 
 
+@pytest.mark.slow
 def test_a_huge_table_is_cut_and_marked():
     result = result_of(pd.DataFrame({"n": range(2_000_000)}))
     assert (result.data[0], result.data[-1]) == ({"n": 0}, "[cut: 1500000 more rows]")

@@ -309,6 +309,7 @@ async def test_idle_resources_are_evicted(log):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_a_thousand_concurrent_runs_over_a_hundred_tenants():
     jitter = random.Random(1)
     probe = ciel.Toolset("probe", settings=WeatherSettings)

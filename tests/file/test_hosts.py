@@ -9,6 +9,7 @@ from support_host_programs import HOSTS, check_host
 
 
 @pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.slow
 def test_it_works_in_any_host(host, tmp_path):
     check_host(host, "file", "", tmp_path)
 

@@ -9,6 +9,7 @@ PAGE = b"<html><body><h1>Hola</h1></body></html>"
 
 
 @pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.slow
 def test_it_works_in_any_host(host, site, tmp_path):
     url = site.add("/", PAGE, "text/html").replace("127.0.0.1", "localhost")
     check_host(host, "http", url, tmp_path)

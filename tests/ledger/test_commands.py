@@ -275,6 +275,7 @@ def test_the_list_warns_of_a_repeat():
     ("options", "read"),
     [("--output 007", "007"), ("--output-json '[1]'", "[1]"), ("--error Jam", "Error: Jam")],
 )
+@pytest.mark.slow
 def test_a_deferred_result_is_listed_and_completed(options, read):
     run_id, id = ask(json.dumps(["render", {"page": 3}]))
     listing = ciel("approvals list --tenant acme").stdout

@@ -256,6 +256,7 @@ async def test_a_load_gives_no_python_value_and_a_save_keeps_none(ledger):
     assert (loaded.output, loaded.exception, frame()) == (None, None, None)
 
 
+@pytest.mark.slow
 async def test_one_tenants_runs_push_only_its_own_out_of_memory(tmp_path):
     async def remembered(tenant_id, run_id):
         info = RunInfo(run_id=run_id, tenant_id=tenant_id)
