@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the code. Run it after adding a public name."""
+"""Finds the public names, hooks and commands in the code that is imported."""
 
 import dataclasses
 import functools
@@ -13,7 +13,6 @@ import pydantic
 
 import ciel
 from ciel.runtime import installed
-from support import ROOT
 
 MODULES = [
     *(
@@ -29,12 +28,6 @@ MODULES = [
     *("ciel_bridges.serving", "ciel_server", "ciel_openapi", "ciel_sandbox", "ciel_code"),
 ]
 NOT_BUILT_BY_USERS = ("Call", "RunState", "Steps", "ToolFunction")
-HEADING = """\
-# API reference
-
-Every public name. Each keeps working in all later releases; whatever is not here is private.
-This page is generated from the code, whose docstrings and type hints say more.
-"""
 
 
 @functools.cache
@@ -68,38 +61,6 @@ def parameters(function):
         elif parameter.name != "self" and not parameter.name.startswith("_"):
             found.append(parameter)
     return found
-
-
-def signature(function):
-    """Without hints, which each Python prints in its own way."""
-    try:
-        found = parameters(function)
-    except ValueError:
-        return ""
-    shown = []
-    for parameter in found:
-        default = parameter.default
-        is_plain = default in (parameter.empty, None, ())
-        is_plain |= type(default) in (int, float, str, bool)
-        shown.append(
-            parameter.replace(annotation=parameter.empty, default=default if is_plain else ...)
-        )
-    return str(inspect.Signature(shown)).replace("Ellipsis", "…")
-
-
-def line(name, value, indent=""):
-    is_described = inspect.isclass(value) or inspect.isroutine(value)
-    is_described |= isinstance(value, property | ciel.ToolFunction)
-    summary = " ".join(((is_described and value.__doc__) or "").strip().split("\n\n")[0].split())
-    is_model = inspect.isclass(value) and issubclass(value, pydantic.BaseModel)
-    is_protocol = getattr(value, "_is_protocol", False) or name in NOT_BUILT_BY_USERS
-    call = (
-        signature(value)
-        if is_described and callable(value) and not (is_model or is_protocol)
-        else ""
-    )
-    prefix = "async " if inspect.iscoroutinefunction(value) else ""
-    return f"{indent}- `{prefix}{name}{call}`" + (f": {summary}" if summary else "")
 
 
 def fields(kind):
@@ -148,15 +109,6 @@ def methods_and_properties(kind):
     return found
 
 
-def members(kind):
-    if names := fields(kind):
-        yield "  - Fields: " + ", ".join(f"`{name}`" for name in names)
-    for name, (owner, value) in methods_and_properties(kind).items():
-        # What a public base defines is listed under that base.
-        if not name.startswith("_") and (owner is kind or not is_public(owner)):
-            yield line(name, value if isinstance(value, property) else getattr(kind, name), "  ")
-
-
 def hooks():
     """The functions that pluggy has marked as hook specifications, wherever the core has them."""
     found = {}
@@ -176,40 +128,3 @@ def program():
     context = click.Context(main)
     names = sorted([*main.commands, *(added.name for added in installed("ciel.commands"))])
     return main, {name: main.get_command(context, name) for name in names}
-
-
-def commands(name, command):
-    if isinstance(command, click.Group):
-        for inner in sorted(command.commands):
-            yield from commands(f"{name} {inner}", command.commands[inner])
-    else:
-        words = [
-            p.opts[-1] if isinstance(p, click.Option) else p.name.upper() for p in command.params
-        ]
-        yield f"- `{' '.join([name, *words])}`"
-
-
-def listing():
-    lines, homes = [HEADING], {}
-    for module in map(importlib.import_module, MODULES):
-        lines.append(f"## {module.__name__}\n")
-        for name in module.__all__:
-            value = getattr(module, name)
-            home = homes.setdefault((name, id(value)), module.__name__)
-            if home != module.__name__:
-                lines.append(f"- `{name}`: see `{home}`.")
-                continue
-            lines.append(line(name, value))
-            if inspect.isclass(value):
-                lines.extend(members(value))
-        lines.append("")
-    lines.append("## Hooks\n")
-    lines.extend(line(name, hook) for name, hook in hooks().items())
-    lines.append("\n## Commands\n")
-    for name, command in program()[1].items():
-        lines.extend(commands(f"ciel {name}", command))
-    return "\n".join(lines) + "\n"
-
-
-if __name__ == "__main__":
-    (ROOT / "docs" / "api.md").write_text(listing(), "utf-8")

@@ -1,6 +1,7 @@
 """Each page's examples run, in order, as one script in an empty folder."""
 
 import re
+import tomllib
 
 import pytest
 
@@ -29,3 +30,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.+)", target.read_text("utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_sites_navigation_has_every_page():
+    def listed(entry):
+        inner = entry.values() if isinstance(entry, dict) else entry
+        return [entry] if isinstance(entry, str) else [p for each in inner for p in listed(each)]
+
+    navigation = tomllib.loads((ROOT / "zensical.toml").read_text("utf-8"))["project"]["nav"]
+    written = [page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert sorted(listed(navigation)) == sorted(written)
