@@ -4,7 +4,7 @@ MODEL ?= local
 PORT ?= 8000
 UV := .tools/bin/uv
 
-.PHONY: demo console test bench bench-guard clean
+.PHONY: demo console test docs bench bench-guard clean
 
 demo: .tools/demo/.ready
 	@MODEL='$(MODEL)' .tools/demo/bin/python examples/quickstart.py
@@ -12,10 +12,15 @@ demo: .tools/demo/.ready
 console: .tools/console/.ready
 	@MODEL='$(MODEL)' PORT='$(PORT)' exec .tools/console/bin/python examples/console.py
 
+# It runs lint, types and the quick tests on $(PYTHON). TOX="-m all" runs what CI runs.
 # tox refuses to recreate the folder that it left for a Python that is not installed.
 test: .tools/.ready
 	rm -rf .tox/py3*
 	.tools/bin/tox run $(TOX)
+
+docs: .tools/.ready
+	.tools/bin/tox run -e docs
+	@echo "To read and search the site: $(PYTHON) -m http.server --bind 127.0.0.1 --directory site"
 
 bench: .tools/bench/.ready
 	$(UV) pip install --quiet --compile-bytecode --python .tools/bench --reinstall-package ciel-core ./ciel-core
@@ -25,7 +30,7 @@ bench-guard: .tools/guard/.ready
 	.tools/guard/bin/python benchmarks/guard.py
 
 clean:
-	rm -rf .tools .tox dist
+	rm -rf .tools .tox .cache dist site
 
 .tools/.ready:
 	$(PYTHON) -m venv .tools
