@@ -9,6 +9,7 @@ from pydantic import SecretStr, field_validator
 
 import ciel
 from ciel.runtime import Config
+from ciel.testing import ScriptedProvider
 
 
 class ShopSettings(ciel.WorkspaceSettings):
@@ -95,3 +96,38 @@ VALUES = st.recursive(
 def test_any_shape_is_read_or_refused_clearly(mapping):
     with contextlib.suppress(ciel.ConfigError):
         assert isinstance(ciel.Toolbox(config=mapping).config.tenants, tuple)
+
+
+@pytest.mark.parametrize(("value", "read"), [(None, "a:-b"), ("", "a:-b"), ("set", "set")])
+def test_a_variable_may_have_a_default(monkeypatch, value, read):
+    monkeypatch.delenv("GREETING", raising=False)
+    if value is not None:
+        monkeypatch.setenv("GREETING", value)
+    model = ScriptedProvider("Hi.")
+    ciel.Agent(provider=model, config={"instructions": "${GREETING:-a:-b} $${X:-y}"}).run("Hi.")
+    assert model.requests[0].messages[0].content == f"{read} ${{X:-y}}"
+
+
+def test_an_empty_column_in_a_tenants_table_inherits_or_leaves_out(tmp_path):
+    keys = []
+
+    class Host:
+        @ciel.hookimpl
+        def ciel_tenant_source(self):
+            limits = {"tokens_per_day": None, "per_user": {"usd_per_day": None}}
+            return lambda _: {"model": {"api_key": None}, "limits": limits, "mcp": {"faq": None}}
+
+        @ciel.hookimpl
+        def ciel_provider(self, api_key):
+            keys.append(api_key)
+            return ScriptedProvider("Hi.")
+
+    config = {
+        "model": {"name": "own:small", "api_key": "the-common-key"},
+        "limits": {"tokens_per_day": 100_000},
+        "ledger": {"url": tmp_path / "ciel.db"},
+    }
+    with ciel.Agent(config=config, plugins=[Host(), "mcp"]) as agent:
+        assert agent.run("Hi.", tenant_id="acme").faults == {}
+        assert agent.toolbox.limits(tenant_id="acme").tokens_per_day == 100_000
+    assert keys == ["the-common-key"]

@@ -48,6 +48,10 @@ class Location:
                 raise self.error(f"unknown key.{hint}", key)
         return value
 
+    def filled(self, value: object, keys: Collection[str] | None = None) -> dict[str, Any]:
+        """Like `table`, without the keys that are None, as an empty column of a database is."""
+        return {key: item for key, item in self.table(value, keys).items() if item is not None}
+
     def names(self, value: object) -> tuple[str, ...]:
         if not isinstance(value, list | tuple | set) or not all(isinstance(v, str) for v in value):
             raise self.error('expected a list of names, such as ["one", "two"].')
@@ -128,7 +132,8 @@ class ConfigLayer:
         written = location.table(given)
         model = written.get("model") or {}
         model = {"name": model} if isinstance(model, str) else model
-        for key, value in (location / "model").table(model, _MODEL_KEYS).items():
+        model = (location / "model").filled(model, _MODEL_KEYS)
+        for key, value in model.items():
             if key == "options":
                 (location / "model" / key).table(value)
             elif not isinstance(value, str):
@@ -191,12 +196,16 @@ def _expand(text: str, location: Location) -> str:
         if match[0] == "$${":
             return "${"
         if not match[1]:
-            raise location.error("write a variable as ${NAME}, and a plain ${ as $${.")
+            raise location.error(
+                "write a variable as ${NAME} or ${NAME:-default}, and a plain ${ as $${."
+            )
+        if match[2] is not None:  # As in a shell, an empty variable also gives the default.
+            return os.environ.get(match[1]) or match[2]
         if match[1] not in os.environ:
             raise location.error(f"the environment variable {match[1]} is not set. Set it.")
         return os.environ[match[1]]
 
-    return re.sub(r"\$\$\{|\$\{(?:(\w+)\})?", fill, text)
+    return re.sub(r"\$\$\{|\$\{(?:(\w+)(?::-([^{}]*))?\})?", fill, text)
 
 
 def _map_text(

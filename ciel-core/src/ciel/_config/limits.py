@@ -83,8 +83,8 @@ def metered_limits(tables: Iterable[Mapping[str, Any]]) -> Limits | None:
 def read_limits(written: object, location: "Location", *, is_top_level: bool) -> dict[str, Any]:
     """Check a table `limits`, and return it with its dollars as `Decimal`."""
     keys = (*_METERED, "calls_per_reply", "per_user", *(_TOOLBOX_KEYS if is_top_level else ()))
-    table = dict(location.table(written, keys))
-    per_user = (location / "per_user").table(table.pop("per_user", {}), _METERED)
+    table = location.filled(written, keys)
+    per_user = (location / "per_user").filled(table.pop("per_user", {}), _METERED)
     return _numbers(table, location) | {"per_user": _numbers(per_user, location / "per_user")}
 
 

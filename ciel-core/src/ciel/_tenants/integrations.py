@@ -58,7 +58,7 @@ class Integrations:
         for key in self.builders:
             location = layer.location / key
             try:
-                tables = list(location.table(layer.tables.get(key) or {}).items())
+                tables = list(location.filled(layer.tables.get(key) or {}).items())
             except ConfigError as error:
                 _add_fault(own, key, error)
                 continue
