@@ -29,9 +29,14 @@ class ScriptedProvider(ChatProvider):
 
     A reply is text, a `tool_call`, a list of those, a whole `ChatResponse`, an exception to
     raise, or a function from the request to any of these.
+
+    It has the price of the `model` that you name, which a budget in dollars needs.
     """
 
-    def __init__(self, *replies: Reply | Callable[[ChatRequest], Reply]) -> None:
+    def __init__(
+        self, *replies: Reply | Callable[[ChatRequest], Reply], model: str | None = None
+    ) -> None:
+        self.model = model
         self.requests: list[ChatRequest] = []
         self._replies = replies
 

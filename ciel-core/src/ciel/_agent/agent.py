@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 _AGENT_OPTIONS = (
     *("provider", "model", "instructions", "options", "max_tools", "model_retries", "toolbox"),
-    *("remember", "context_tokens", "output"),
+    *("remember", "context_tokens", "output", "allowed_tools"),
     *ToolboxOptions.__annotations__,
 )
 
@@ -72,7 +72,10 @@ class Agent(Closable, Generic[Output]):
         context_tokens: A request that is estimated to be larger is compacted.
         max_tools: A caller with more tools is offered the best matches and `search_tools`.
         model_retries: Further requests after a rate limit or an outage.
-        toolbox: The tools. Or else give the options of `Toolbox`, such as `tools=`.
+        toolbox: The tools. Or else give the options of `Toolbox`, such as `tools=`. Several
+            agents may share one, and with it the tenants, their models and the ledger.
+        allowed_tools: The names or patterns of the only tools that this agent may use. By default
+            it may use all of its caller's.
     """
 
     def __init__(
@@ -88,6 +91,7 @@ class Agent(Closable, Generic[Output]):
         max_tools: int = 64,
         model_retries: int = 2,
         toolbox: Toolbox | None = None,
+        allowed_tools: Iterable[str] | None = None,
         **toolbox_options: Unpack[ToolboxOptions],
     ) -> None:
         check_options("Agent", toolbox_options, _AGENT_OPTIONS)
@@ -97,11 +101,13 @@ class Agent(Closable, Generic[Output]):
         settings = AgentSettings(
             instructions=instructions,
             context_tokens=context_tokens,
+            allowed_tools=allowed_tools,
             max_tools=max_tools,
             remember=remember,
             output=None if output is None else format_of_type(output),
         )
         self.remember = remember
+        self.allowed_tools = settings.allowed_tools
         self.toolbox = toolbox or Toolbox(**toolbox_options)
         self._owns_toolbox = toolbox is None
         plugins, pipeline = self.toolbox.plugins, pipeline_of(self.toolbox)

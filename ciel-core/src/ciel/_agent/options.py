@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import attrs
@@ -32,12 +32,24 @@ class RunOptions(UntypedRunOptions, total=False):
 RUN_OPTIONS = frozenset(RunOptions.__annotations__)
 
 
+def read_allowed_tools(given: Iterable[str] | None) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (None,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f'allowed_tools= is a list of names or patterns, as in ["crm_*"], not {given!r:.100}.'
+        )
+    return tuple(map(str, names))
+
+
 @attrs.frozen(kw_only=True)
 class AgentSettings:
     """The options of `Agent` that its steps need."""
 
     instructions: Instructions = attrs.field()
     context_tokens: int | None = attrs.field()
+    allowed_tools: tuple[str, ...] | None = attrs.field(converter=read_allowed_tools)
     max_tools: int
     remember: bool
     output: OutputFormat | None

@@ -28,6 +28,7 @@ class RunInfo:
     traced, `traceparent` names its first span, in the W3C format. `remember` says that the run
     belongs to a stored conversation, and `output` describes its typed answer. A sub-agent's run
     has a `parent_run_id`: the outermost run's id, or outside a run the key of the call.
+    `allowed_tools` is that of the agent that began the run, and binds any agent that resumes it.
     """
 
     run_id: str
@@ -44,6 +45,7 @@ class RunInfo:
     hide_errors: bool = False
     output: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
     parent_run_id: str | None = None
+    allowed_tools: tuple[str, ...] | None = None
 
 
 @public("ciel.runtime")
@@ -124,6 +126,8 @@ class RunState:
         # Format 1 need not have these keys, so they are left out when they say nothing.
         if self.info.calls_per_reply == CALLS_PER_REPLY:
             del stored["calls_per_reply"]
+        if self.info.allowed_tools is None:
+            del stored["allowed_tools"]
         for key in _OPTIONAL_USAGE:
             if not stored["usage"][key]:
                 del stored["usage"][key]
@@ -150,6 +154,8 @@ class RunState:
             )
         info = {name: stored[name] for name in attrs.fields_dict(RunInfo) if name in stored}
         info["suggested"] = tuple(info["suggested"])
+        if "allowed_tools" in info:
+            info["allowed_tools"] = tuple(info["allowed_tools"])
         return cls(
             RunInfo(**info),
             tuple(map(ChatMessage.from_dict, stored["messages"])),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -32,7 +33,7 @@ from ciel._calls.parallel import run_all, serial_batches
 from ciel._calls.pipeline import Pipeline
 from ciel._calls.scope import CallRecord, Scope
 from ciel._calls.telemetry import ProgressRelay
-from ciel._tenants.catalog import ToolView
+from ciel._tenants.catalog import ToolView, likely_meant, matches
 from ciel._values.chat import CALLS_PER_REPLY, ChatMessage, ToolCall
 from ciel._values.errors import BadRequestError, ConfigError, ContextTooLongError, LimitExceeded
 from ciel._values.names import new_id
@@ -45,6 +46,8 @@ INSTRUCTIONS_SECONDS = 60
 _LARGE_PROMPT_TOKENS = 500
 _NOT_STORED = Conversation()
 _NO_MESSAGES: tuple[ChatMessage, ...] = ()
+
+_log = logging.getLogger("ciel")
 
 
 class StepRunner:
@@ -64,6 +67,7 @@ class StepRunner:
         self._settings = settings
         self._instruction_threads = Slots(pipeline.limits.calls_per_tenant)
         self._selection = ToolSelection(settings.max_tools, pipeline.ranker)
+        self._has_checked_allowed_tools = False
         if settings.remember:
             self.conversations()
 
@@ -100,6 +104,10 @@ class StepRunner:
             scope.run_id = run_id
         kind, scope.hide_errors = options.get("output"), bool(options.get("hide_errors"))
         scope.output = self._settings.output if kind is None else format_of_type(kind)
+        if (allowed_tools := self._settings.allowed_tools) is not None:
+            scope.allow_lists = (allowed_tools,)
+            if not self._has_checked_allowed_tools:
+                self._warn_of_typos(allowed_tools, scope.tenant.catalog.offered)
         messages = conversation(options.get("history") or (), prompt, scope.mask)
         if self._settings.context_tokens:
             _check_prompt_fits(messages[-1], self._settings.context_tokens)
@@ -116,12 +124,23 @@ class StepRunner:
             hide_errors=scope.hide_errors,
             output=scope.output and scope.output.stored,
             parent_run_id=(scope.run_id or scope.parent_key) if scope.outer else None,
+            allowed_tools=allowed_tools,
         )
         if self._selection.is_needed(scope):
             earlier = (await self.conversations().read(info)).messages if info.remember else ()
             suggested = await self._selection.suggest(scope, earlier + messages)
             info = attrs.evolve(info, suggested=suggested)
         return RunState(info, messages, faults=scope.tenant.faults())
+
+    def _warn_of_typos(self, allowed_tools: Sequence[str], offered: set[str]) -> None:
+        """An entry that matches nothing is no error, since another tenant may have its tool."""
+        self._has_checked_allowed_tools = True
+        for entry in allowed_tools:
+            is_matched = any(matches(name, entry) for name in offered)
+            if not is_matched and (meant := likely_meant(entry, offered)):
+                _log.warning(
+                    "%r in allowed_tools matches no tool. Did you mean %r?", entry, min(meant)
+                )
 
     def _remembers(self, scope: Scope, options: RunOptions) -> bool:
         if not (self._settings.remember if (own := options.get("remember")) is None else own):
@@ -143,6 +162,8 @@ class StepRunner:
             tenant, info.user, info.roles, deps, info.session_id, info.metadata, info.run_id
         )
         scope.output, scope.hide_errors = self.output_of(info), info.hide_errors
+        lists = {info.allowed_tools, self._settings.allowed_tools}
+        scope.allow_lists = tuple([patterns for patterns in lists if patterns is not None])
         return scope
 
     def output_of(self, info: RunInfo) -> OutputFormat | None:

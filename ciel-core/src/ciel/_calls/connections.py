@@ -163,7 +163,8 @@ def find_sign_in_tool(record: CallRecord) -> Tool | None:
         if connections_to_list(discovery.toolset):
             found = sign_in_tool(discovery.toolset)
             if record.name in (found.name, found.spec.wire_name):
-                return found if tenant.static.policy.allows(found.name, roles) else None
+                is_allowed = tenant.static.policy.allows(found.name, roles)
+                return found if is_allowed and record.scope.agent_may_use(found) else None
     return None
 
 

@@ -15,7 +15,7 @@ import attrs
 from ciel._aio.slots import Slots
 from ciel._calls.approval import Approver
 from ciel._config.limits import Limits, tightest
-from ciel._tenants.catalog import Catalog, ToolView
+from ciel._tenants.catalog import AllowLists, Catalog, ToolView, is_on_every_list
 from ciel._tenants.resolver import TenantResolver
 from ciel._tenants.tenant import Tenant
 from ciel._tools.tool import Call, Tool, binding_of
@@ -62,6 +62,7 @@ class Scope:
     emit: Callable[[Any], None] | None = None  # It gets the events, if the run is streamed.
     is_detailed = False
     hide_errors = False
+    allow_lists: AllowLists = ()
     output: Any = None  # This is the format of its answer, if that is typed.
     user_messages: Callable[[], Awaitable[list[str]]] | None = None  # The guard trusts these.
 
@@ -124,6 +125,9 @@ class Scope:
             tightest(self.tenant.limits, self.outer.limits()) if self.outer else self.tenant.limits
         )
 
+    def agent_may_use(self, tool: Tool) -> bool:
+        return is_on_every_list(tool.name, self.allow_lists)
+
     def as_outer_policies_allow(self, tool: Tool) -> Tool | None:
         """Return a sub-agent's tool as the toolboxes above it allow it, or None if they do not."""
         outer = self.outer
@@ -137,6 +141,8 @@ class Scope:
         return tool
 
     def _narrowed(self, view: ToolView) -> ToolView:
+        if self.allow_lists:
+            view = view.narrowed_to(self.allow_lists)
         if self.outer is None:
             return view
         return ToolView(view.catalog, list(filter(self.as_outer_policies_allow, view.tools)))

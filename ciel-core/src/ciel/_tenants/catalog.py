@@ -46,6 +46,9 @@ RANKER_SECONDS = 30
 
 _ranker_threads = Slots(16)
 
+# Each is the `allowed_tools` of an agent: the one that began a run, or the one that drives it.
+AllowLists = tuple[tuple[str, ...], ...]
+
 
 class Policy(NamedTuple):
     """What a tenant's layers say about tools. `roles` holds pairs of a role and a pattern."""
@@ -107,6 +110,14 @@ def likely_meant(entry: str, offered: set[str]) -> set[str]:
 
 def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
+
+
+def matches_any(name: str, patterns: Iterable[str]) -> bool:
+    return any(matches(name, pattern) for pattern in patterns)
+
+
+def is_on_every_list(name: str, allow_lists: AllowLists) -> bool:
+    return all(matches_any(name, patterns) for patterns in allow_lists)
 
 
 class Catalog:
@@ -249,8 +260,7 @@ class Catalog:
         return sum(self.sizes.values())
 
     def is_pinned(self, tool: Tool) -> bool:
-        is_listed = any(matches(tool.name, pattern) for pattern in self._policy.pinned)
-        return is_listed or tool.describe is not None
+        return matches_any(tool.name, self._policy.pinned) or tool.describe is not None
 
     @functools.cached_property
     def tools(self) -> tuple[Tool, ...]:
@@ -268,6 +278,7 @@ class ToolView:
         self.tools = tuple(tools)
         self.conditional = [tool for tool in tools if tool.available]
         self._members = set(tools)
+        self._narrowed: dict[AllowLists, ToolView] = {}
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self.find(name) is not None
@@ -300,6 +311,13 @@ class ToolView:
     @functools.cached_property
     def size(self) -> int:
         return sum(map(self.catalog.sizes.__getitem__, self.tools))
+
+    def narrowed_to(self, allow_lists: AllowLists) -> ToolView:
+        """Return this view with only the tools that are on each of the lists."""
+        if allow_lists not in self._narrowed:
+            tools = [tool for tool in self.tools if is_on_every_list(tool.name, allow_lists)]
+            self._narrowed[allow_lists] = ToolView(self.catalog, tools)
+        return self._narrowed[allow_lists]
 
     async def available_to(self, context: Context) -> ToolView:
         """Return this view without the tools whose `available` says no."""

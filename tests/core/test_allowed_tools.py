@@ -1,0 +1,125 @@
+"""Agents that share a toolbox, each with a part of its tools."""
+
+import pytest
+
+import ciel
+from ciel.runtime import RunState, advance
+from ciel.testing import ScriptedProvider, tool_call
+from ciel_ledger import Ledger
+
+
+@ciel.tool
+def crm_find() -> str:
+    """Find a client."""
+    return "Found."
+
+
+@ciel.tool(roles=["manager"])
+def crm_export() -> str:
+    """Export all clients."""
+    return "Exported."
+
+
+@ciel.tool
+def pay() -> str:
+    """Pay a client."""
+    return "Paid."
+
+
+@ciel.tool(approval=True)
+def crm_delete() -> str:
+    """Delete a client."""
+    return "Deleted."
+
+
+@ciel.tool
+async def relay(ctx: ciel.Context) -> list:
+    """Try to pay through a nested call."""
+    return [(await ctx.acall("pay")).error_kind, [tool.name for tool in await ctx.atools()]]
+
+
+@pytest.fixture
+def toolbox(tmp_path):
+    tools = [crm_find, crm_export, crm_delete, pay, relay]
+    with Ledger(tmp_path / "ciel.db") as ledger, ciel.Toolbox(tools=tools, plugins=[ledger]) as box:
+        yield box
+
+
+def agent_on(toolbox, allowed_tools, *replies):
+    model = ScriptedProvider(*replies)
+    return ciel.Agent(provider=model, toolbox=toolbox, allowed_tools=allowed_tools), model
+
+
+def offered(model):
+    return [spec.name for spec in model.requests[-1].tools]
+
+
+def test_other_tools_are_neither_offered_nor_run_nor_suggested(toolbox):
+    calls = [tool_call("pay"), tool_call("payy"), tool_call("crm_export"), tool_call("crm_find")]
+    agent, model = agent_on(toolbox, ["crm_*"], calls, "Done.")
+    results = agent.run("Go.").tool_results
+    assert offered(model) == ["crm_find", "crm_delete"]
+    assert [result.error_kind for result in results] == [*["unknown_tool"] * 3, None]
+    assert "'pay'" not in results[1].error
+    assert toolbox.call("pay").text == "Paid."
+
+
+def test_a_nested_call_is_limited_too(toolbox):
+    agent, _ = agent_on(toolbox, ["relay"], tool_call("relay"), "Done.")
+    assert agent.run("Go.").tool_results[0].data == ["unknown_tool", ["relay"]]
+
+
+@pytest.mark.parametrize(("first", "second"), [(["crm_*"], None), (None, ["crm_*"])])
+def test_a_resumed_run_is_limited_by_both_agents(toolbox, first, second):
+    waiting = agent_on(toolbox, first, tool_call("crm_delete"))[0].run("Go.")
+    toolbox.plugins.ask_one("ciel_run_store").approve(waiting.pending[0].id, by="manager")
+    agent, _ = agent_on(toolbox, second, tool_call("pay"), "Done.")
+    results = agent.resume(waiting.run_id).tool_results
+    assert [result.error_kind for result in results] == [None, "unknown_tool"]
+
+
+@pytest.mark.anyio
+async def test_an_empty_list_survives_storage(toolbox):
+    state = await agent_on(toolbox, [])[0].steps.start("Go.")
+    stored = RunState.from_json(state.to_json())
+    assert stored.info == state.info
+    steps = agent_on(toolbox, None, tool_call("pay"))[0].steps
+    asked = advance(stored, await steps.ask(stored))
+    assert (await steps.call(asked, [0]))[0].error_kind == "unknown_tool"
+
+
+def test_a_sub_agent_on_the_same_toolbox_has_its_own_list(toolbox):
+    payer, inner = agent_on(toolbox, ["pay"], tool_call("pay"), "It is paid.")
+    toolbox.registry.register_tool("agents", payer.as_tool(name="payer", description="Pays."))
+    agent, outer = agent_on(toolbox, ["payer"], tool_call("payer", prompt="Pay."), "Done.")
+    assert agent.run("Go.").tool_results[0].text == "It is paid."
+    assert (offered(outer), offered(inner)) == (["payer"], ["pay"])
+    assert inner.requests[-1].messages[-1].content == "Paid."
+
+
+def test_search_finds_only_allowed_tools():
+    tools = [
+        ciel.tool(lambda: 1, name=f"{kind}_{n}", description="A client.")
+        for kind in "ab"
+        for n in range(9)
+    ]
+    model = ScriptedProvider(tool_call("search_tools", query="client"), "Done.")
+    agent = ciel.Agent(provider=model, tools=tools, allowed_tools=["b_*"], max_tools=4)
+    found = agent.run("Find a client.").tool_results[0].text
+    assert "b_" in found
+    assert "a_" not in found + " ".join(offered(model))
+
+
+def test_a_likely_typo_is_logged_once(toolbox, caplog):
+    agent, _ = agent_on(toolbox, ["crm_fnid", "other_tenants_*"], "Hi.", "Hi.")
+    agent.run("Hi.")
+    agent.run("Hi.")
+    assert caplog.messages == [
+        "'crm_fnid' in allowed_tools matches no tool. Did you mean 'crm_find'?"
+    ]
+
+
+@pytest.mark.parametrize("given", ["pay", [pay], 3])
+def test_only_a_list_of_names_is_taken(toolbox, given):
+    with pytest.raises(TypeError, match="list of names or patterns"):
+        agent_on(toolbox, given)
