@@ -8,7 +8,7 @@ from starlette.testclient import TestClient
 
 import ciel
 import ciel_server
-from support_server import Desk, agent_in, http_client, plan, refund_of, running
+from support_server import Desk, Planner, agent_in, http_client, plan, refund_of, running
 
 USERS = {"ana": ["customer"], "mia": ["manager"]}
 
@@ -77,3 +77,11 @@ def test_the_openapi_description_is_valid_and_the_answers_match_it(desk):
             jsonschema.validate(desk.ana.get(path.format(**ids)), schema)
             checked.append(path)
     assert {"/api/runs/{run_id}", "/api/approvals/{approval_id}", "/api/usage"} < set(checked)
+
+
+def test_the_list_of_tools_is_the_agents_own(http, tmp_path):
+    with agent_in(tmp_path) as whole:
+        agent = ciel.Agent(provider=Planner(tmp_path), toolbox=whole.toolbox, allowed_tools=["lo*"])
+        with running(ciel_server.app(agent)) as url:
+            tools = Desk(http, url, tmp_path).ana.get("/api/tools")["tools"]
+    assert [tool["name"] for tool in tools] == ["look"]

@@ -13,6 +13,7 @@ from ciel_server._http.authentication import HostFunction, TokenSignIn
 from ciel_server._http.limits import Limiter
 from ciel_server._runs.changes import Changes
 from ciel_server._runs.decisions import Decisions
+from ciel_server._runs.deps import DepsOpener
 from ciel_server._runs.requesters import Requesters
 from ciel_server._runs.resumer import Resumer
 from ciel_server._runs.runner import Runner
@@ -31,9 +32,11 @@ class Service:
         agent: ciel.Agent,
         authenticate: HostFunction | TokenSignIn,
         restore: HostFunction | None,
+        deps: DepsOpener,
         temporal: TemporalRuns | None,
     ) -> None:
         self.toolbox = agent.toolbox
+        self.allowed_tools = agent.allowed_tools
         self.ledger = ledger = ledger_of(agent)
         self.settings = settings = agent.toolbox.config.read("server", Settings)
         self.sign_in = authenticate if isinstance(authenticate, TokenSignIn) else None
@@ -41,6 +44,7 @@ class Service:
         self.limiter = Limiter(settings.limits)
         self.changes = changes = Changes(ledger, self.approvers)
         self.transcript = transcript = Transcript(ledger, temporal)
+        self.deps = deps
         self._authenticate = authenticate
         self._requesters = requesters = Requesters(restore)
         self.runner = Runner(
@@ -49,6 +53,7 @@ class Service:
             transcript,
             changes,
             requesters,
+            deps,
             self.limiter,
             temporal,
             settings.max_turns,
