@@ -3,9 +3,9 @@
 import functools
 import importlib
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Required, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import ciel
 from ciel.runtime import ThreadPool, ToolList, read_table
@@ -23,8 +23,8 @@ _importer = ThreadPool(1, name="ciel-openapi-import")
 
 
 class ApiOptions(TypedDict, total=False):
-    spec: Required[str | os.PathLike[str] | Mapping[str, Any]]
-    base_url: Required[str]
+    spec: str | os.PathLike[str] | Mapping[str, Any]
+    base_url: str
     connection: str
     headers: Mapping[str, str]
     fixed: Mapping[str, Any]
@@ -39,20 +39,36 @@ class ApiOptions(TypedDict, total=False):
     description: str
 
 
-def openapi_toolset(name: str, **keys: Unpack[ApiOptions]) -> ciel.Toolset:
+def openapi_toolset(
+    name: str, *, app: Callable[..., Any] | None = None, **keys: Unpack[ApiOptions]
+) -> ciel.Toolset:
     """Return the operations of an API as a toolset. The keys are those of `[openapi.NAME]`.
 
     The description is read on first use. If it is broken, or an operation in it is,
     `Toolbox.faults` says why.
+
+    `spec` and `base_url` are required, unless `app` is given. That is an ASGI app of your own,
+    which gets the calls in this process, through its middleware and its authentication. A FastAPI
+    app describes itself, with the routes that it has by now. Any other needs a `spec`.
     """
 
     def error(problem: str, *where: str) -> Exception:
         return ciel.DefinitionError(": ".join([f"The API {name!r}", *where, problem]))
 
+    if app is not None:
+        if not callable(app):
+            raise error(f"give an ASGI app, not {app!r:.100}.", "app")
+        if "proxy" in keys or is_url(keys.get("spec")):
+            raise error("it is called in this process. Give no proxy, and no URL as spec.", "app")
+        if "spec" not in keys:
+            if not hasattr(app, "openapi"):
+                raise error("it has no method openapi(), so give its description as spec=.", "app")
+            keys["spec"] = app.openapi()
+        keys.setdefault("base_url", "http://localhost")
     api = read_table(OperatorApi, keys, error)
     if problem := missing_file(api, Path.cwd()):
         raise error(problem, "spec")
-    return operator_toolset(name, api, Path.cwd(), NetworkConfig())
+    return operator_toolset(name, api, Path.cwd(), NetworkConfig(), app)
 
 
 def missing_file(api: OperatorApi, folder: Path) -> str | None:
@@ -63,7 +79,11 @@ def missing_file(api: OperatorApi, folder: Path) -> str | None:
 
 
 def operator_toolset(
-    name: str, api: OperatorApi, folder: Path, network: NetworkConfig
+    name: str,
+    api: OperatorApi,
+    folder: Path,
+    network: NetworkConfig,
+    app: Callable[..., Any] | None = None,
 ) -> ciel.Toolset:
     # The operator wrote these URLs, so they may be private. Where they redirect to may not.
     own = HttpSettings(allow_private=True, proxy=api.proxy)
@@ -72,7 +92,7 @@ def operator_toolset(
     async def open_session(settings: SuppliedValues, context: ciel.Context) -> AsyncIterator[Any]:
         from ciel_openapi._calling.exchange import open_client
 
-        async with open_client(own, elsewhere) as client:
+        async with open_client(own, elsewhere, app) as client:
             yield api.access(context.tenant_id, settings), client
 
     @functools.cache

@@ -15,6 +15,7 @@ import httpx2
 import ciel
 from ciel.runtime import ThreadPool
 from ciel_http import HttpSettings, guarded_transport
+from ciel_openapi._calling.in_process import AppTransport
 from ciel_openapi._calling.request import DEFAULT_HEADERS
 
 _MAX_REDIRECTS = 10
@@ -30,10 +31,12 @@ class Client(NamedTuple):
 
 
 @asynccontextmanager
-async def open_client(own: HttpSettings, elsewhere: HttpSettings) -> AsyncIterator[Client]:
+async def open_client(
+    own: HttpSettings, elsewhere: HttpSettings, app: Callable[..., Any] | None = None
+) -> AsyncIterator[Client]:
     async with AsyncExitStack() as stack:
         yield Client(
-            await stack.enter_async_context(guarded_transport(own)),
+            await stack.enter_async_context(AppTransport(app) if app else guarded_transport(own)),
             await stack.enter_async_context(guarded_transport(elsewhere)),
             stack.enter_context(closing(ThreadPool(_THREADS, name="ciel-openapi"))),
         )
