@@ -100,7 +100,8 @@ async def test_the_turn_of_a_dead_process_passes_on(ledger, sql):
     agent = ciel.Agent(provider=Echo(), plugins=[ledger], remember=True)
     dead = await agent.steps.start("lost", **ANA)
     await ledger.save(dead, expected_version=None)
-    assert await agent.steps.take_turn(dead)
+    store = agent.toolbox.plugins.ask_one("ciel_conversation_store")
+    assert await store.take_turn(dead, lease=60) == 0
     assert ledger.run(dead.info.run_id, tenant_id="acme").is_active
     following = asyncio.create_task(agent.arun("next", **ANA))
     assert (await agent.arun("elsewhere", **ANA | {"session_id": "s2"})).status == "done"

@@ -1,5 +1,6 @@
 """Long-lived commands, and the paths that a Python is given."""
 
+import os
 import shutil
 import sys
 import venv
@@ -84,3 +85,16 @@ def test_the_other_environment_needs_only_the_core(clean_environment, faults, tm
 def test_a_folder_that_holds_only_code_is_granted_whole(environment):
     project, granted = environment
     assert granted("a.pth", f"{project}/src/ns\n") == ["src/ns"]
+
+
+@pytest.mark.slow
+def test_a_command_that_keeps_a_core_busy_gets_a_lower_priority(backend, monkeypatch):
+    monkeypatch.setattr("ciel_sandbox._process._BUSY_SHARE", 0.05)  # The machine may be loaded.
+    wanted = min(os.nice(0) + 10, 19)
+    work = "i=0; while [ $i -lt 50000 ]; do i=$((i + 1)); done"
+    process = Sandbox(backend=backend).start(f"until [ $(nice) = {wanted} ]; do {work}; done")
+    with process.stdout, process.stderr:
+        try:
+            assert process.exited.result(60) == 0
+        finally:
+            process.kill()

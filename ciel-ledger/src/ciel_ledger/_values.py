@@ -137,7 +137,6 @@ class FinishedSignIn:
         completed: The entries of the inbox that waited for it. Their runs are now due.
     """
 
-    connection: str
     note: str | None
     completed: tuple[Approval, ...]
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import IO
 
 from ciel_sandbox._backends.job import Backend, Job, Started
@@ -39,16 +40,15 @@ class SandboxedProcess:
     readers: Mapping[int, Callable[[], None]]
     exit_descriptor: int | None
 
-    def __init__(self, started: Started, job: Job) -> None:
-        self._popen = popen = started.process
+    def __init__(self, _started: Started, _job: Job) -> None:
+        self._popen = popen = _started.process
         assert popen.stdin and popen.stdout and popen.stderr  # noqa: PT018
         self.stdin, self.stdout, self.stderr = popen.stdin, popen.stdout, popen.stderr
-        self.readers, self.stopped, self.exit_descriptor = started.readers, None, None
+        self.readers, self.stopped, self.exit_descriptor = _started.readers, None, None
         self.exited = Future()
         self.exited.set_running_or_notify_cancel()  # A waiter that gives up cannot cancel it.
-        self._job = job
-        self._group = started.group
-        self._usage: Usage | None = None
+        self._job = _job
+        self._group = _started.group
         self._last_look = time.monotonic(), 0.0
         self._is_lowered = False
         self._is_killed = False
@@ -71,17 +71,24 @@ class SandboxedProcess:
         """Return the limit on memory or processes that the command has passed, or None.
 
         Only a caller of `Sandbox.open` needs to call it, since `Sandbox.start` checks by itself.
-        It also lowers the priority of a command that has kept a core busy for seconds.
+        From the first call on, the command runs at a lower priority.
         """
-        usage = self._usage = self._usage or Usage(self._group, self._popen.pid, self._job)
-        excess, (then, used) = usage.excess(), self._last_look
-        if (seconds := time.monotonic() - then) >= _BUSY_SECONDS:
-            if usage.cpu_seconds() - used >= _BUSY_SHARE * seconds:
-                self.lower_priority()
-            self._last_look = time.monotonic(), usage.cpu_seconds()
-        return excess
+        self._lower_priority()
+        return self._usage.excess()
 
-    def lower_priority(self) -> None:
+    @cached_property
+    def _usage(self) -> Usage:
+        return Usage(self._group, self._popen.pid, self._job)
+
+    def _check(self) -> None:
+        """Record a limit that was passed, and lower the priority if a core was busy for seconds."""
+        self.stopped, (then, used) = self._usage.excess(), self._last_look
+        if (seconds := time.monotonic() - then) >= _BUSY_SECONDS:
+            if self._usage.cpu_seconds() - used >= _BUSY_SHARE * seconds:
+                self._lower_priority()
+            self._last_look = time.monotonic(), self._usage.cpu_seconds()
+
+    def _lower_priority(self) -> None:
         """Let the host, and commands that have only just begun, go first from now on."""
         with self._killing, suppress(OSError):
             if not self._is_lowered and not self._is_killed:
@@ -131,6 +138,6 @@ def supervise(process: SandboxedProcess, *, seconds: float = float("inf")) -> No
             else:
                 poller.unregister(descriptor)
         if time.monotonic() >= next_check:
-            process.stopped = process.excess()
+            process._check()
             next_check = time.monotonic() + CHECK_EVERY
     process.kill()

@@ -47,7 +47,6 @@ class IsolationSettings(ciel.Settings):
         self,
         *,
         read: Sequence[Path] = (),
-        write: Sequence[Path] = (),
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
     ) -> Sandbox:
@@ -56,7 +55,7 @@ class IsolationSettings(ciel.Settings):
             backend=self.sandbox,
             network=self.network,
             read=tuple(dict.fromkeys([*read, *self.read])),
-            write=tuple(dict.fromkeys([*write, *self.write])),
+            write=tuple(dict.fromkeys(self.write)),
             cwd=cwd,
             env={**(env or {}), **self.env},
             memory_mb=self.memory_mb,

@@ -85,7 +85,6 @@ class Supervisor:
             if self._stdout.received + self._stderr.received > flood:
                 return f"It printed more than {flood // 2**20} MB; send long output to a file."
             if now >= next_check:
-                self._process.lower_priority()
                 if reason := self._process.excess():
                     return reason
                 next_check = time.monotonic() + _CHECK_EVERY

@@ -77,7 +77,7 @@ async def finish(
     completed = await keep_trying(
         store, account, lambda: store.add(account, tokens, provider, scopes)
     )
-    return FinishedSignIn(connection=name, note=note, completed=tuple(completed))
+    return FinishedSignIn(note=note, completed=tuple(completed))
 
 
 def _refusal(provider: Provider, query: Mapping[str, str]) -> str | None:

@@ -47,7 +47,8 @@ def launch(config: Config, name: str, tenant_id: str | None, root: Path | None) 
     if user_site(python):
         env["PYTHONUSERBASE"] = site.getuserbase()
     words = [python, "-P", _SCRIPTS / "launch.py", name, config.folder, table.workspace or ""]
-    sandbox = table.to_sandbox(read=read, write=write, env=env)
+    sandbox = table.to_sandbox(read=read, env=env)
+    sandbox = attrs.evolve(sandbox, write=tuple(dict.fromkeys([*write, *sandbox.write])))
     # Relative paths in the settings start at the config's folder.
     sandbox = WorkerSandbox(**attrs.asdict(sandbox, recurse=False), no_write=config.folder)
     return sandbox.start([*_MOVE_PIPES, *map(str, words)])
