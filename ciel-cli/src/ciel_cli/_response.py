@@ -10,13 +10,11 @@ from datetime import timedelta
 import click
 
 import ciel
-from ciel.runtime import PendingCall
+from ciel.runtime import PendingCall, pending_calls
 from ciel_cli import _exits
 from ciel_cli._faults import show_faults
 from ciel_cli._output import as_json, columns, note, one_line, print_json, print_text
 from ciel_cli._setup import options_given
-
-WAITING_KINDS = ("approval_pending", "sign_in_pending", "result_pending")
 
 _HOW_TO_ANSWER = {
     "approval": "decide with `ciel approvals`",
@@ -56,7 +54,7 @@ def show_result(result: ciel.ToolResult, indent: str = "") -> None:
     if result.error is None:
         media = "".join(f"[{item.mime_type}] " for item in result.media)
         note(indent + one_line(f"← {result.name}: {media}{result.text}", width), dim=True)
-    elif result.error_kind in WAITING_KINDS:  # Its text is meant for the model.
+    elif pending_calls(result):  # Its text is meant for the model.
         note(indent + one_line(f"… {result.name} waits ({result.error_kind})", width), fg="yellow")
     else:
         line = f"✗ {result.name} ({result.error_kind}): {result.error}"

@@ -20,12 +20,11 @@ import attrs
 import sqlalchemy as sa
 
 from ciel import ToolResult
-from ciel.runtime import ChatMessage, RunInfo, RunState, ToolCall
+from ciel.runtime import ChatMessage, RunInfo, RunState, ToolCall, pending_calls
 from ciel_ledger._columns import as_json_text
 from ciel_ledger._engines import Transaction
 from ciel_ledger._tables import hashed, messages, sessions
 
-_OPEN_KINDS = ("approval_pending", "sign_in_pending", "result_pending", "in_progress")
 _NO_RESULT = "This call has no result yet. It may or may not have taken effect."
 _CANCELLED = "The run was cancelled, so this call no longer waits, and no result will follow."
 _LATE = (
@@ -162,11 +161,12 @@ def _entry(state: RunState, position: int) -> Entry:
     if answer := state.answers[place]:
         message = _as_message(answer)
         waits = [call.id for call in state.pending if call.tool_call_id == answer.id]
-        if answer.metadata.get("run_cancelled") and answer.error_kind in _OPEN_KINDS:
+        is_open = bool(pending_calls(answer)) or answer.error_kind == "in_progress"
+        if answer.metadata.get("run_cancelled") and is_open:
             message = attrs.evolve(message, content=_CANCELLED, is_error=True)
         if waits:
             message = attrs.evolve(message, extra={**message.extra, "pending": waits})
-        return Entry(message, position, answer.error_kind in _OPEN_KINDS)
+        return Entry(message, position, is_open)
     call = state.calls[place]
     return Entry(
         ChatMessage("tool", _NO_RESULT, tool_call_id=call.id, name=call.name), position, True

@@ -12,14 +12,13 @@ from datetime import datetime
 import attrs
 
 import ciel
-from ciel.runtime import RunConflict, RunState, resumed
+from ciel.runtime import RunConflict, RunState, pending_calls, resumed
 from ciel_ledger import Approval, ApprovalClosed, Ledger, LedgerError
 from ciel_temporal._stops import has_ended, is_cancelled, with_cancellation, with_cancelled_calls
 
 Change = Callable[[RunState], RunState | None]
 
 _KEEP_SECONDS = 30
-_PENDING = ("approval_pending", "sign_in_pending", "result_pending")
 
 
 class StoredRuns:
@@ -144,7 +143,7 @@ def reopen(state: RunState) -> RunState | None:
         return None
     reopened = set(state.reopened)
     for place, answer in enumerate(state.answers):
-        if answer and answer.error_kind in _PENDING:
+        if answer and pending_calls(answer):
             reopened.add(place)
     return attrs.evolve(resumed(state), reopened=tuple(sorted(reopened)))
 

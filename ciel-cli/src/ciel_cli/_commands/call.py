@@ -23,14 +23,13 @@ from ciel_cli._faults import read_faults, show_faults
 from ciel_cli._input import read_stdin
 from ciel_cli._live import LiveOutput
 from ciel_cli._output import as_json, note, print_json, print_text
-from ciel_cli._response import WAITING_KINDS, show_concerns, show_pending, sign_in_advice
+from ciel_cli._response import show_concerns, show_pending, sign_in_advice
 from ciel_cli._setup import Setup, pass_setup
 
 _EXIT_CODES: dict[str | None, int] = {
     None: _exits.OK,
     "unknown_tool": _exits.MISTAKE,
     "invalid_arguments": _exits.MISTAKE,
-    **dict.fromkeys(WAITING_KINDS, _exits.WAITING),
 }
 _AWAITED = {"approval": "approval", "sign_in": "a sign-in", "result": "its result"}
 
@@ -78,6 +77,8 @@ def call(
         _print(result)
     if faults and result.error_kind == "unknown_tool":  # The name may be right.
         raise click.exceptions.Exit(_exits.FAILED)
+    if pending_calls(result):
+        raise click.exceptions.Exit(_exits.WAITING)
     raise click.exceptions.Exit(_EXIT_CODES.get(result.error_kind, _exits.FAILED))
 
 
