@@ -7,10 +7,8 @@ import os
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import anyio
 import httpx2
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
@@ -19,6 +17,7 @@ import ciel
 import ciel_bridges
 from support import ROOT, missing
 from support_server import running as hosted  # noqa: F401  The tests import it from here.
+from support_waiting import until
 
 SERVERS = ROOT / "tests" / "bridges" / "servers"
 SERVE = [sys.executable, "-m", "ciel_cli", "mcp", "serve"]
@@ -68,7 +67,7 @@ def served_by_command(*options, cwd):
     command = [*SERVE, "--http", "--port", "0", *map(str, options)]
     with log.open("w") as file, subprocess.Popen(command, stderr=file, cwd=cwd) as server:
         try:
-            wait_for(lambda: "/mcp" in log.read_text() or server.poll() is not None)
+            until(lambda: "/mcp" in log.read_text() or server.poll() is not None)
             found = re.search(r"http://\S+", log.read_text())
             assert found, log.read_text()
             yield found[0]
@@ -85,17 +84,6 @@ async def connected(url, token=None, mode="auto"):
         Client(streamable_http_client(url, http_client=http), mode=mode) as client,
     ):
         yield client
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.01)
-
-
-async def until(condition):
-    await anyio.to_thread.run_sync(wait_for, condition)
 
 
 def is_running(pid):

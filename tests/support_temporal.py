@@ -7,6 +7,7 @@ doing so twice.
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -19,6 +20,7 @@ import pydantic
 import temporalio.client
 
 import ciel
+import support_waiting
 from ciel.providers import AuthenticationError, ChatProvider, UnavailableError
 from ciel.testing import ScriptedProvider, tool_call
 from support import program
@@ -26,20 +28,12 @@ from support import program
 TENANTS = ("acme", "globex", "initech", "Ünïcode & Co")
 SECRET = "sk-shop-4f9a1c77e0b2"
 PATIENCE = 120
+until = functools.partial(support_waiting.until, seconds=PATIENCE)
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
-
-
-def until(condition):
-    """The first true value of a function."""
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
-    return value
 
 
 async def workflow_of(address, run_id, execution=None):

@@ -7,7 +7,8 @@ import pytest
 
 import ciel
 from ciel.testing import ScriptedProvider, tool_call
-from support_bridges import PATIENCE, journal, unruly, unruly_toolset, wait_for
+from support_bridges import PATIENCE, journal, unruly, unruly_toolset
+from support_waiting import until
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -41,7 +42,7 @@ def test_policy_applies_by_name_when_the_server_returns(clock):
         assert toolbox.specs() == []
         DOWN.unlink()
         clock.now += 2
-        wait_for(lambda: not toolbox.faults())
+        until(lambda: not toolbox.faults())
         kinds = [toolbox.call(name).error_kind for name in ("crash", "spawn", "big", "about")]
     assert kinds == ["unknown_tool", "denied", "unknown_tool", None]
     assert journal() == ["start", "start", "about"]
@@ -54,7 +55,7 @@ def test_a_server_that_is_down_is_started_once_for_each_pause(clock):
             assert toolbox.call("about").error_kind == "unknown_tool"
         assert starts() == 1
         clock.now += 1.5
-        wait_for(lambda: toolbox.faults() and starts() == 2)
+        until(lambda: toolbox.faults() and starts() == 2)
         for _ in range(20):
             assert toolbox.specs() == []
         assert starts() == 2
@@ -84,20 +85,20 @@ def test_a_listing_does_not_wait_for_the_pause_of_calls(clock):
         assert "did not start" in toolbox.call("about").error
         DOWN.unlink()
         clock.now += 0.2  # The list has expired, and the pause has not.
-        wait_for(lambda: toolbox.specs() and starts() == 3)
+        until(lambda: toolbox.specs() and starts() == 3)
         assert toolbox.call("about").error is None
 
 
 def test_a_failed_listing_does_not_stop_the_server_under_a_call(clock):
     with unruly() as toolbox, concurrent.futures.ThreadPoolExecutor(1) as thread:
         running = thread.submit(toolbox.call, "hang")
-        wait_for(lambda: "hang" in journal())
+        until(lambda: "hang" in journal())
         Path("busy").touch()
         clock.now += 301
-        wait_for(lambda: "Too busy" in toolbox.faults().get("unruly", ""))
+        until(lambda: "Too busy" in toolbox.faults().get("unruly", ""))
         Path("busy").unlink()
         clock.now += 2
-        wait_for(lambda: not toolbox.faults())
+        until(lambda: not toolbox.faults())
         toolbox.call("reply", {"content": []})
         assert running.result(PATIENCE).text == "released"
 

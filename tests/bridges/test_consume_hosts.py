@@ -9,7 +9,8 @@ import threading
 import pytest
 
 from support import run
-from support_bridges import UNRULY, is_running, journal, unruly, until, wait_for
+from support_bridges import UNRULY, is_running, journal, unruly
+from support_waiting import auntil, until
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -40,13 +41,13 @@ def test_progress_and_cancellation_cross_between_loops():
 
     async def request():
         call = asyncio.create_task(toolbox.acall("hang", on_progress=hear))
-        await until(lambda: heard)
+        await auntil(lambda: heard)
         call.cancel()
         await asyncio.wait([call])
 
     with unruly() as toolbox:
         asyncio.run(request())
-        wait_for(lambda: "cancelled" in journal())
+        until(lambda: "cancelled" in journal())
         assert toolbox.call("about").error is None
     assert heard == [((1, None, None), threading.current_thread())]
     assert journal() == ["start", "hang", "cancelled", "about"]

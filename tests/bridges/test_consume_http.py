@@ -14,7 +14,8 @@ from starlette.responses import JSONResponse
 
 import ciel
 from ciel_bridges import mcp_app, mcp_toolset
-from support_bridges import hosted, wait_for
+from support_bridges import hosted
+from support_waiting import until
 
 ACME, GLOBEX = "acme-token-0123456789", "globex-token-0123456789"
 
@@ -93,7 +94,7 @@ def test_a_restart_between_two_listings_is_no_fault(clock):
     newer.tool(name="zero")(lambda: 0)
     with hosted(from_2025(newer.streamable_http_app()), httpx2.URL(url).port), toolbox:
         clock.now += 301
-        wait_for(lambda: len(toolbox.specs()) != 1)
+        until(lambda: len(toolbox.specs()) != 1)
         assert toolbox.faults() == {}
 
 

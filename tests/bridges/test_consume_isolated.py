@@ -13,7 +13,8 @@ import ciel
 import ciel_sandbox
 from ciel_bridges import mcp_toolset
 from support import missing, program
-from support_bridges import SERVERS, wait_for
+from support_bridges import SERVERS
+from support_waiting import until
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -89,7 +90,7 @@ def test_a_server_that_spins_is_killed_and_replaced(isolated, backend):
     toolbox = isolated(PRYING | {"timeout": 0.3}, sandbox=backend, write=["lock"])
     lock = f"__import__('fcntl').flock(os.open({str(Path('lock').absolute())!r}, 0), 2)"
     assert evaluate(toolbox, f"{lock}, all(iter(object, 0))").error_kind == "outcome_unknown"
-    wait_for(lambda: evaluate(toolbox, "1 + 1").text == "2")
+    until(lambda: evaluate(toolbox, "1 + 1").text == "2")
     with open("lock") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # This returns once the first process has ended.
 

@@ -9,7 +9,8 @@ import pytest
 import ciel
 from ciel.testing import ScriptedProvider, tool_call
 from support import run
-from support_bridges import SERVE, SERVERS, journal, wait_for
+from support_bridges import SERVE, SERVERS, journal
+from support_waiting import until
 
 OBJECT = {"type": "object"}
 NUMBER = {"properties": {"n": {"type": "integer"}}}
@@ -129,7 +130,7 @@ def test_a_list_that_was_cut_short_is_read_again(scripted, monkeypatch):
     toolbox = scripted()
     assert names(toolbox) == ["a"]
     offer(page("a", cursor="2"), {"2": page("b")})
-    wait_for(lambda: names(toolbox) == ["a", "b"])
+    until(lambda: names(toolbox) == ["a", "b"])
 
 
 def test_a_changed_list_is_read_again_and_policy_applies_to_it(scripted, way):
@@ -137,13 +138,13 @@ def test_a_changed_list_is_read_again_and_policy_applies_to_it(scripted, way):
     policy = {"deny": ["erase"], "approval": ["pay"], "roles": {"admin": ["audit"]}}
     toolbox = scripted(*way, "--changing", config=policy)
     assert names(toolbox) == ["change", "old"]
-    wait_for(lambda: "listening" in journal())
+    until(lambda: "listening" in journal())
     offer(page("change", "erase", "pay", "audit", "new"))
     assert names(toolbox) == ["change", "old"]
     assert journal().count("list") == 1
 
     toolbox.call("change", {"announce": True})
-    wait_for(lambda: names(toolbox) == ["change", "pay", "new"])
+    until(lambda: names(toolbox) == ["change", "pay", "new"])
     kinds = [toolbox.call(name).error_kind for name in ("old", "erase", "audit", "pay", "new")]
     assert kinds == ["unknown_tool", "unknown_tool", "unknown_tool", "denied", None]
     assert journal().count("start") == 1
@@ -162,7 +163,7 @@ def test_the_next_turn_of_a_run_has_the_new_tools(scripted):
 def test_a_storm_of_announcements_causes_few_listings(scripted, way):
     toolbox = scripted(*way, "--changing")
     toolbox.specs()
-    wait_for(lambda: "listening" in journal())
+    until(lambda: "listening" in journal())
     began = time.monotonic()
     for _ in range(30):
         assert toolbox.call("write", {"announce": True, "times": 50}).error is None
@@ -175,7 +176,7 @@ def test_the_last_change_of_a_storm_is_not_lost(scripted):
     for number in range(10):
         offer(page("write", f"tool{number}"))
         toolbox.call("write", {"announce": True})
-    wait_for(lambda: names(toolbox) == ["write", "tool9"])
+    until(lambda: names(toolbox) == ["write", "tool9"])
 
 
 @pytest.mark.slow
@@ -185,8 +186,8 @@ def test_a_subscription_that_ends_is_renewed_and_the_list_is_read_again(scripted
     toolbox.specs()
     offer(page("write", "new"))
     toolbox.call("write", {"unsubscribe": True})
-    wait_for(lambda: names(toolbox) == ["write", "new"])
-    wait_for(lambda: journal().count("listening") == 2)
+    until(lambda: names(toolbox) == ["write", "new"])
+    until(lambda: journal().count("listening") == 2)
 
 
 def test_one_tenants_announcement_does_not_list_anothers_server(scripted):
@@ -194,5 +195,5 @@ def test_one_tenants_announcement_does_not_list_anothers_server(scripted):
     assert names(toolbox, tenant_id="acme") == names(toolbox, tenant_id="globex")
     offer(page("write"))
     toolbox.call("write", {"announce": True}, tenant_id="acme")
-    wait_for(lambda: names(toolbox, tenant_id="acme") == ["write"])
+    until(lambda: names(toolbox, tenant_id="acme") == ["write"])
     assert names(toolbox, tenant_id="globex") == ["write", "read"]

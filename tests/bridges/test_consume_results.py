@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import ciel
 from ciel.testing import ScriptedProvider, tool_call
 from ciel_bridges import mcp_app, mcp_toolset
-from support_bridges import hosted, journal, wait_for
+from support_bridges import hosted, journal
+from support_waiting import until
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(24)
 IMAGE = {"type": "image", "data": base64.b64encode(PNG).decode(), "mimeType": "image/png"}
@@ -197,7 +198,7 @@ def test_a_server_that_floods_a_pipe_must_wait(scripted, monkeypatch):
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             began = time.monotonic()
             thread.submit(toolbox.call, "write", flood)
-            wait_for(lambda answers=answers: journal().count("answering") > answers)
+            until(lambda answers=answers: journal().count("answering") > answers)
             assert time.monotonic() - began >= 0.3
 
 

@@ -10,7 +10,8 @@ import pytest
 
 import ciel
 from ciel_bridges import mcp_toolset
-from support_bridges import UNRULY, is_running, journal, unruly, until, wait_for
+from support_bridges import UNRULY, is_running, journal, unruly
+from support_waiting import auntil, until
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -23,7 +24,7 @@ def test_it_starts_on_first_use_and_closes_with_the_toolbox(caplog):
         pid, child = toolbox.call("u_about").data["pid"], int(toolbox.call("u_spawn").text)
         assert journal() == ["start", "about", "spawn"]
     assert not is_running(pid)
-    wait_for(lambda: not is_running(child))
+    until(lambda: not is_running(child))
     assert "no tool 'carsh' to exclude. Did you mean 'crash'?" in caplog.text
 
 
@@ -79,7 +80,7 @@ def test_a_crash_is_noticed_although_a_child_holds_the_pipes():
     with unruly() as toolbox:
         child = int(toolbox.call("spawn").text)
         assert "code 7" in toolbox.call("crash").error
-        wait_for(lambda: not is_running(child))
+        until(lambda: not is_running(child))
 
 
 @pytest.mark.anyio
@@ -87,7 +88,7 @@ async def test_a_server_that_died_between_calls_restarts_once_for_all_of_them():
     async with unruly() as toolbox:
         pid = (await toolbox.acall("about")).data["pid"]
         os.kill(pid, signal.SIGKILL)
-        await until(lambda: not is_running(pid))
+        await auntil(lambda: not is_running(pid))
         await asyncio.sleep(0.05)
         results = await asyncio.gather(*(toolbox.acall("about") for _ in range(5)))
     assert len({result.data["pid"] for result in results}) == 1
@@ -142,7 +143,7 @@ def test_a_silent_server_is_a_fault():
 def test_a_call_that_overruns_is_cancelled_at_the_server():
     with unruly(timeout=0.3) as toolbox:
         assert toolbox.call("hang").error_kind == "outcome_unknown"
-        wait_for(lambda: "cancelled" in journal())
+        until(lambda: "cancelled" in journal())
 
 
 def test_replies_of_every_shape():

@@ -7,8 +7,8 @@ import pytest
 
 import ciel
 from ciel_bridges import mcp_toolset
-from support_bridges import wait_for
 from support_mcp import ProtectedServer
+from support_waiting import until
 
 ANN, ANN_LATER, BOB = (f"{name}-0123456789abcdef" for name in ("ann", "later", "bob"))
 MORE_SCOPE = 'Bearer error="insufficient_scope", scope="write"'
@@ -143,7 +143,7 @@ def test_the_oldest_idle_session_closes_past_the_limit(crm, monkeypatch):
     toolbox = crm.open()
     first = toolbox.call("whoami", {}, user="ann").data["session"]
     toolbox.call("whoami", {}, user="bob")
-    wait_for(lambda: crm.server.count("DELETE"))
+    until(lambda: crm.server.count("DELETE"))
     [closed] = [seen.headers for seen in crm.server.seen if seen.method == "DELETE"]
     assert (closed["mcp-session-id"], closed["authorization"]) == (first, f"Bearer {ANN}")
     assert toolbox.call("whoami", {}, user="ann").data["session"] != first
@@ -152,7 +152,7 @@ def test_the_oldest_idle_session_closes_past_the_limit(crm, monkeypatch):
 def test_an_idle_session_closes_while_its_tenant_stays(crm, monkeypatch):
     monkeypatch.setattr("ciel_bridges._consume.users.IDLE_SECONDS", 0.05)
     crm.open().call("whoami", {}, user="ann")
-    wait_for(lambda: crm.server.count("DELETE"))
+    until(lambda: crm.server.count("DELETE"))
 
 
 @pytest.mark.parametrize(

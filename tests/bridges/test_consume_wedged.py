@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import ciel
-from support_bridges import PATIENCE, is_running, journal, unruly, until, wait_for
+from support_bridges import PATIENCE, is_running, journal, unruly
+from support_waiting import auntil, until
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +37,7 @@ def test_a_wedged_server_is_replaced_before_the_next_call_is_sent(scripted, way,
     assert toolbox.call("write", {"wedge": True}).error_kind == "outcome_unknown"
     assert toolbox.call("write").error is None
     assert (journal().count("start"), journal().count("call")) == (2, 3)
-    wait_for(lambda: "--http" in way or not is_running(pid))
+    until(lambda: "--http" in way or not is_running(pid))
 
 
 def test_a_server_that_lists_but_lets_three_calls_in_a_row_time_out_is_replaced(scripted):
@@ -45,8 +46,8 @@ def test_a_server_that_lists_but_lets_three_calls_in_a_row_time_out_is_replaced(
     for _ in range(3):
         assert journal().count("start") == 1
         toolbox.call("read", NEVER)
-    wait_for(lambda: not is_running(pid))
-    wait_for(lambda: toolbox.call("read").error is None)
+    until(lambda: not is_running(pid))
+    until(lambda: toolbox.call("read").error is None)
 
 
 def test_replacing_a_server_leaves_other_calls_and_other_tenants_their_results(
@@ -58,7 +59,7 @@ def test_replacing_a_server_leaves_other_calls_and_other_tenants_their_results(
     def call(tenant_id, arguments):
         calls = journal().count("call")
         running = threads.submit(toolbox.call, "write", arguments, tenant_id=tenant_id)
-        wait_for(lambda: journal().count("call") > calls)
+        until(lambda: journal().count("call") > calls)
         return running
 
     with concurrent.futures.ThreadPoolExecutor() as threads:
@@ -68,12 +69,12 @@ def test_replacing_a_server_leaves_other_calls_and_other_tenants_their_results(
         call("acme", {"wedge": True})
         assert stuck.result(PATIENCE).error_kind == "outcome_unknown"
         after = threads.submit(toolbox.call, "write", tenant_id="acme")
-        wait_for(lambda: journal().count("start") == 3)
+        until(lambda: journal().count("start") == 3)
         Path("go").touch()
         assert {id: running.result(PATIENCE).text for id, running in slow.items()} == pids
         assert after.result(PATIENCE).text not in pids.values()
     assert toolbox.call("read", tenant_id="globex").text == pids["globex"]
-    wait_for(lambda: not is_running(int(pids["acme"])))
+    until(lambda: not is_running(int(pids["acme"])))
 
 
 @pytest.mark.anyio
@@ -87,9 +88,9 @@ async def test_a_cancelled_write_is_unknown_and_its_server_may_finish_it(scripte
 
     toolbox = scripted("--one-at-a-time", plugins=[Observer()])
     running = asyncio.create_task(toolbox.acall("write", {"wait_for": "go"}))
-    await until(lambda: "call" in journal())
+    await auntil(lambda: "call" in journal())
     running.cancel()
-    await until(lambda: kinds == ["outcome_unknown"])
+    await auntil(lambda: kinds == ["outcome_unknown"])
     await asyncio.sleep(0.8)  # A check for life would have ended by now.
     Path("go").touch()
     assert (await toolbox.acall("read")).error is None
@@ -101,9 +102,9 @@ async def test_a_server_that_stays_silent_after_a_cancelled_call_is_replaced(scr
     toolbox = scripted("--one-at-a-time", timeout=2)
     pid = int((await toolbox.acall("read")).text)
     running = asyncio.create_task(toolbox.acall("write", NEVER))
-    await until(lambda: journal().count("call") == 2)
+    await auntil(lambda: journal().count("call") == 2)
     running.cancel()
-    await until(lambda: not is_running(pid))
+    await auntil(lambda: not is_running(pid))
 
 
 def test_a_write_that_times_out_before_it_is_sent_is_never_sent(in_an_empty_folder):
@@ -113,7 +114,7 @@ def test_a_write_that_times_out_before_it_is_sent_is_never_sent(in_an_empty_fold
         late = toolbox.call("spawn")
         assert (late.error_kind, "before it could begin" in late.error) == ("timeout", True)
         Path("slow").unlink()
-        wait_for(lambda: toolbox.call("about").error is None)
+        until(lambda: toolbox.call("about").error is None)
     assert "spawn" not in journal()
 
 
@@ -122,4 +123,4 @@ def test_a_session_that_will_not_close_does_not_hold_its_connection(scripted, mo
     toolbox = scripted("--http", "--never-closes")
     assert toolbox.call("read").error is None
     toolbox.invalidate(None)
-    wait_for(lambda: "dropped" in journal())
+    until(lambda: "dropped" in journal())

@@ -9,7 +9,8 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from support_bridges import HELLO, PATIENCE, journal, until
+from support_bridges import HELLO, PATIENCE, journal
+from support_waiting import auntil
 
 pytestmark = pytest.mark.anyio
 
@@ -34,7 +35,7 @@ async def test_requests_do_not_pile_up_for_a_server_that_has_stopped_reading(scr
     monkeypatch.setattr("ciel_bridges._consume.stdio._MOST_UNSENT", 100_000)
     toolbox = scripted("--one-at-a-time")
     first = asyncio.create_task(toolbox.acall("write", {"wait_for": "go"}))
-    await until(lambda: "call" in journal())
+    await auntil(lambda: "call" in journal())
     large = [toolbox.acall("write", {"text": "x" * 900_000}) for _ in range(2)]
     results = asyncio.as_completed(large, timeout=PATIENCE)
 
@@ -73,9 +74,9 @@ async def test_a_session_whose_connections_are_all_taken_is_replaced(scripted, m
     monkeypatch.setattr(httpx2, "AsyncClient", SmallClient)
     toolbox = scripted("--http")
     assert (await toolbox.acall("read")).error is None
-    await until(lambda: "listening" in journal())  # That stream takes the first connection.
+    await auntil(lambda: "listening" in journal())  # That stream takes the first connection.
     waiting = [asyncio.create_task(toolbox.acall("write", {"wait_for": "go"})) for _ in range(3)]
-    await until(lambda: journal().count("call") == 4)
+    await auntil(lambda: journal().count("call") == 4)
 
     clients[0].timeout = httpx2.Timeout(None, pool=0.01)
     assert "did not run" in (await toolbox.acall("write")).error

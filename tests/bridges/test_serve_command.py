@@ -13,7 +13,8 @@ from mcp import Client, StdioServerParameters
 import ciel
 from ciel_bridges import mcp_toolset
 from support import run
-from support_bridges import PROTOCOLS, SERVE, SERVERS, served_by_command, until
+from support_bridges import PROTOCOLS, SERVE, SERVERS, served_by_command
+from support_waiting import auntil
 
 NOISY = [*SERVE, "--tools", str(SERVERS / "noisy_tools.py"), "--tenant", "acme"]
 PIPES = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -97,7 +98,7 @@ async def test_the_client_of_the_sdk_over_stdio(protocol, tmp_path):
                 scope.cancel()
 
             await client.call_tool("wait", progress_callback=give_up)
-        await until((tmp_path / "cancelled").exists)
+        await auntil((tmp_path / "cancelled").exists)
         assert (await client.call_tool("shout")).content[0].text == "acme read ''"
 
 

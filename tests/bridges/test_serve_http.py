@@ -15,7 +15,8 @@ from starlette.routing import Mount
 
 import ciel
 from ciel_bridges import Caller, mcp_app, serve_http
-from support_bridges import HELLO, PROTOCOLS, Verifier, connected, hosted, until
+from support_bridges import HELLO, PROTOCOLS, Verifier, connected, hosted
+from support_waiting import auntil
 
 pytestmark = pytest.mark.anyio
 
@@ -188,7 +189,7 @@ async def test_media_and_progress(client):
         reports.append(report)
 
     await client.call_tool("count", progress_callback=hear)
-    await until(lambda: len(reports) == 3)
+    await auntil(lambda: len(reports) == 3)
     assert reports == [(done, 3, "with [secret]") for done in (1, 2, 3)]
 
 
@@ -211,7 +212,7 @@ async def test_cancellation_stops_the_tool(client):
             scope.cancel()
 
         await client.call_tool("wait", progress_callback=give_up)
-    await until(stopped.is_set)
+    await auntil(stopped.is_set)
     assert not (await client.call_tool("whoami")).is_error
 
 

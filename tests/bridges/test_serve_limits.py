@@ -10,7 +10,8 @@ import pytest
 
 import ciel
 from ciel_bridges import mcp_app
-from support_bridges import HELLO, PATIENCE, Verifier, hosted, until
+from support_bridges import HELLO, PATIENCE, Verifier, hosted
+from support_waiting import auntil
 
 pytestmark = pytest.mark.anyio
 
@@ -134,7 +135,7 @@ async def test_requests_in_flight_count_only_against_their_tenant(gate):
         session = await open_session(http, ACME)
         posts = [http.post("/", json=calling("gate", id), headers=session) for id in (2, 3)]
         running = asyncio.gather(*posts)
-        await until(lambda: gate.entered == 2)
+        await auntil(lambda: gate.entered == 2)
         assert (await http.post("/", json=HELLO, headers=ACME)).status_code == 429
         assert (await http.post("/", json=HELLO, headers=GLOBEX)).status_code == 200
         gate.open.set()
@@ -182,7 +183,7 @@ async def test_calls_whose_client_has_hung_up_still_count(gate):
         session = await open_session(http, ACME)
         for id in (2, 3):
             async with http.stream("POST", "/", json=calling("gate", id), headers=session):
-                await until(lambda id=id: gate.entered == id - 1)
+                await auntil(lambda id=id: gate.entered == id - 1)
         while (third := await http.post("/", json=calling("gate", 4), headers=session)).is_error:
             await asyncio.sleep(0.01)  # The server has yet to notice that the others are gone.
         assert '"ciel/error_kind":"busy"' in third.text

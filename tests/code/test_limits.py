@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import ciel
+from support_waiting import auntil
 
 SPIN = "while True:\n    try:\n        while True: pass\n    except BaseException: pass"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -25,12 +26,6 @@ def workers():
         if name == "(monty)" and state != "Z" and int(parent) == os.getpid():
             found.append((int(pid), int(rest[14])))
     return dict(found)
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 @pytest.mark.parametrize(
@@ -134,17 +129,17 @@ async def test_one_tenants_spinning_scripts_leave_room_for_another(shop):
         call = toolbox.acall("run_code", {"code": code}, tenant_id=tenant_id)
         return asyncio.create_task(call)
 
-    await until(lambda: not workers())
+    await auntil(lambda: not workers())
     spinning = [start(f"await note(text='a')\n{SPIN}", "acme") for _ in range(4)]
-    await until(lambda: len(shop.effects) == 2)
+    await auntil(lambda: len(shop.effects) == 2)
     assert all(niceness >= 5 for niceness in workers().values())
-    await until(lambda: 19 in workers().values())
+    await auntil(lambda: 19 in workers().values())
     assert (await start("1 + 1", "globex")).data == 2
     assert len(shop.effects) == 2
     for task in spinning:
         task.cancel()
     await asyncio.wait(spinning)
-    await until(lambda: not workers())
+    await auntil(lambda: not workers())
 
 
 @on_linux

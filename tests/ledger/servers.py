@@ -10,13 +10,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import sqlalchemy as sa
 
 import support_postgres
 from support import missing
+from support_waiting import until
 
 _HOLD_LOCK = """
 import sqlite3, sys
@@ -25,13 +25,6 @@ database.execute("BEGIN EXCLUSIVE")
 print(flush=True)
 sys.stdin.read()
 """
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def execute(url, *statements):
@@ -116,7 +109,7 @@ def pgbouncer(url):
             shutil.chown(folder, **owner)
         with subprocess.Popen([program, "-q", "pgbouncer.ini"], cwd=folder, **owner) as pooler:
             try:
-                wait_until(lambda: _is_listening(port))
+                until(lambda: _is_listening(port))
                 yield server.set(port=port).render_as_string()
             finally:
                 pooler.kill()

@@ -14,7 +14,7 @@ import ciel
 from ciel.runtime import RunConflict, RunInfo, RunState
 from ciel.testing import ScriptedProvider
 from ciel_ledger import LedgerError
-from ledger.servers import wait_until
+from support_waiting import until
 
 
 def keyed_call(**options):
@@ -450,7 +450,7 @@ def test_a_record_is_not_lost_when_another_takes_its_id(desk, backlog_runs, on_e
     for _ in range(2):
         desk.toolbox().call("nothing", tenant_id="acme")
     backlog_runs.set()
-    wait_until(lambda: len(desk.outcomes()) == 2)
+    until(lambda: len(desk.outcomes()) == 2)
 
 
 def test_settling_waits_for_a_short_outage_to_end(desk, journal, backlog_runs, monkeypatch):
@@ -458,7 +458,7 @@ def test_settling_waits_for_a_short_outage_to_end(desk, journal, backlog_runs, m
 
     def end_the_outage(seconds):
         backlog_runs.set()
-        wait_until(lambda: desk.outcomes() == ["ok"])
+        until(lambda: desk.outcomes() == ["ok"])
         return sleep(seconds)
 
     asyncio.run(journal.claim(call := keyed_call(), lease=600))

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from ciel_ledger import ALL_TENANTS, Ledger, LedgerError
 from ledger import servers
+from support_waiting import auntil
 
 pytestmark = pytest.mark.anyio
 
@@ -42,7 +43,7 @@ async def test_a_tenant_that_waits_for_locks_holds_only_its_share_of_connections
         stuck = asyncio.gather(
             *[desk.ledger.adeny(id, tenant_id="acme", by="x") for _ in range(40)]
         )
-        await asyncio.to_thread(servers.wait_until, lambda: len(servers.execute(url, waiting)) >= 6)
+        await auntil(lambda: len(servers.execute(url, waiting)) >= 6)
         assert desk.call(tenant_id="globex", approval=False).error is None
         assert len(servers.execute(url, waiting)) == 6
     assert {approval.status for approval in await stuck} == {"denied"}

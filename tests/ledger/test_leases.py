@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ciel
-from ledger.servers import wait_until
+from support_waiting import until
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ async def test_leases_end_with_their_process_and_not_before(own_url, open_desk):
         for holder in holders[:2]:
             os.kill(holder.pid, signal.SIGKILL)
         for tenant_id in tenants[:2]:
-            wait_until(lambda t=tenant_id: desk.outcomes(t) == ["outcome_unknown"] * 2)
+            until(lambda t=tenant_id: desk.outcomes(t) == ["outcome_unknown"] * 2)
         assert await asyncio.gather(*map(told, tenants)) == (
             [[None, "outcome_unknown"]] * 2 + [["in_progress", "in_progress"]] * 2
         )
@@ -64,7 +64,7 @@ async def test_a_lease_is_renewed_only_for_the_time_that_was_asked_for(desk, jou
     context = ciel.Context(tenant_id="acme", idempotency_key="k")
     stuck, rival = (ciel.Call(tool.spec, {}, context, tool=tool, keyed=True) for _ in range(2))
     assert await journal.claim(stuck, lease=1.2) is None
-    wait_until(lambda: desk.outcomes() == ["outcome_unknown"])
+    until(lambda: desk.outcomes() == ["outcome_unknown"])
     assert await journal.claim(rival, lease=0) is None
 
 
@@ -81,7 +81,7 @@ async def test_renewals_go_on_after_an_unexpected_error(own_url, open_desk, on_e
     call = ciel.Call(tool.spec, {}, ciel.Context(idempotency_key="k"), tool=tool, keyed=True)
     assert await journal.claim(call, lease=60) is None
     on_engines("commit", fail_once)
-    wait_until(lambda: len(renewals) > 1)
+    until(lambda: len(renewals) > 1)
     await journal.release(call)
     assert "could not renew its leases: AssertionError" in caplog.text
 
@@ -90,4 +90,4 @@ def test_a_lease_ends_with_the_event_loop_of_its_call(own_url, open_desk):
     desk, tool = open_desk(own_url), ciel.tool(lambda: None, name="sync").as_tool
     call = ciel.Call(tool.spec, {}, ciel.Context(idempotency_key="k"), tool=tool, keyed=True)
     assert asyncio.run(desk.ledger.ciel_call_journal().claim(call, lease=900)) is None
-    wait_until(lambda: desk.outcomes(None) == ["outcome_unknown"])
+    until(lambda: desk.outcomes(None) == ["outcome_unknown"])

@@ -14,8 +14,9 @@ from ciel.runtime import RunInfo, RunState
 from ciel.testing import ScriptedProvider, tool_call
 from ciel_ledger import ALL_TENANTS, Ledger, LedgerError
 from ciel_ledger._database import Database
-from ledger.servers import execute, outage, wait_until
+from ledger.servers import execute, outage
 from support import run
+from support_waiting import until
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +60,7 @@ async def test_every_caller_is_answered_and_nothing_is_done_later(desk, own_url,
 
     with Ledger(own_url) as patient:
         everyone = {"tenant_id": ALL_TENANTS}
-        wait_until(lambda: len(list(patient.audit(outcome="denied", **everyone))) == 101)
+        until(lambda: len(list(patient.audit(outcome="denied", **everyone))) == 101)
         assert [approval.id for approval in patient.pending(**everyone)] == [waiting]
         assert await patient.load("r", tenant_id=None) is None
     assert not desk.refunds
@@ -67,7 +68,7 @@ async def test_every_caller_is_answered_and_nothing_is_done_later(desk, own_url,
     assert desk.refunds == [("A", 100)]
     if own_url.startswith("postgresql"):
         connections = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
-        wait_until(lambda: len(execute(own_url, connections)) <= 20)
+        until(lambda: len(execute(own_url, connections)) <= 20)
 
 
 @pytest.mark.anyio
@@ -79,7 +80,7 @@ async def test_a_cancelled_caller_leaves_and_its_change_is_never_made(own_url, o
         call = desk.toolbox(approval=False).acall("refund", {"order": "B"}, tenant_id="globex")
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(asyncio.gather(call, *denials), 0.3)
-    await asyncio.to_thread(wait_until, lambda: desk.outcomes("globex") == ["cancelled"])
+    await asyncio.to_thread(until, lambda: desk.outcomes("globex") == ["cancelled"])
     assert desk.approve().status == "approved"
     assert not desk.refunds
 
@@ -126,7 +127,7 @@ def test_a_claim_that_lands_late_does_not_lock_the_call(
     assert desk.call(key=key, approval=False).error_kind == "denied"
     go_on.set()
     rival = open_desk(own_url)
-    wait_until(lambda: rival.outcomes() == ["denied"])
+    until(lambda: rival.outcomes() == ["denied"])
     assert rival.call(key=key, approval=False).error is None
     assert (desk.refunds, rival.refunds) == ([], [("A1", 100)])
 
@@ -135,7 +136,7 @@ def test_a_record_that_lands_late_is_not_written_twice(desk, stall_next_commit):
     go_on = stall_next_commit()
     assert desk.toolbox().call("nothing", tenant_id="acme").error_kind == "unknown_tool"
     go_on.set()
-    wait_until(lambda: "ciel-ledger-backlog" not in [t.name for t in threading.enumerate()])
+    until(lambda: "ciel-ledger-backlog" not in [t.name for t in threading.enumerate()])
     assert desk.outcomes() == ["unknown_tool"]
 
 
@@ -145,7 +146,7 @@ def test_an_error_says_when_the_change_may_have_been_stored(desk, stall_next_com
     with pytest.raises(LedgerError, match="may have been stored"):
         desk.ledger.approve(id, tenant_id="acme", by="manager")
     go_on.set()
-    wait_until(lambda: desk.ledger.approval(id, tenant_id="acme").status == "approved")
+    until(lambda: desk.ledger.approval(id, tenant_id="acme").status == "approved")
 
 
 @pytest.mark.anyio
@@ -167,7 +168,7 @@ async def test_live_calls_outlast_an_outage_that_is_longer_than_their_lease(
         return asyncio.create_task(toolbox.acall(tool, {"name": name}, idempotency_key=name))
 
     first = {name: call(holder, name) for name in may_end}
-    await asyncio.to_thread(wait_until, lambda: len(began) == 3)
+    await asyncio.to_thread(until, lambda: len(began) == 3)
     with outage(own_url):
         ends_at = time.monotonic() + 6.5
         rivals = {name: call(rival, name) for name in may_end}
@@ -180,7 +181,7 @@ async def test_live_calls_outlast_an_outage_that_is_longer_than_their_lease(
     for name, event in may_end.items():
         event.set()
         await first[name]
-    await asyncio.to_thread(wait_until, lambda: desk.outcomes(None).count("ok") >= 3)
+    await asyncio.to_thread(until, lambda: desk.outcomes(None).count("ok") >= 3)
     for name in may_end:
         assert (await call(rival, name)).data == f"{name} " * 200
     assert sorted(began) == sorted(may_end)

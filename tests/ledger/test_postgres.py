@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 import ciel
 from ciel_ledger import Ledger, LedgerError
-from ledger.servers import execute, outage, own_database, pgbouncer, silent_connections, wait_until
+from ledger.servers import execute, outage, own_database, pgbouncer, silent_connections
+from support_waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
@@ -101,7 +102,7 @@ def test_connections_that_the_server_closes_when_idle(open_desk):
     desk = open_desk(url)
     desk.call(approval=False)
     connections = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
-    wait_until(lambda: len(execute(url, connections)) == 1)
+    until(lambda: len(execute(url, connections)) == 1)
     assert desk.call(approval=False).error is None
 
 
@@ -115,7 +116,7 @@ def test_the_server_does_not_go_on_waiting_for_a_caller_that_has_left(open_desk)
         sql.exec_driver_sql("LOCK TABLE ciel_approvals")
         with pytest.raises(LedgerError):
             ledger.approve(id, tenant_id="acme", by="manager")
-        wait_until(lambda: not execute(url, "SELECT pid FROM pg_locks WHERE NOT granted"))
+        until(lambda: not execute(url, "SELECT pid FROM pg_locks WHERE NOT granted"))
 
 
 async def test_a_lease_is_renewed_after_the_open_connections_have_gone_silent(open_desk):
@@ -126,4 +127,4 @@ async def test_a_lease_is_renewed_after_the_open_connections_have_gone_silent(op
     await asyncio.gather(*[ledger.apending() for _ in range(6)])
     assert await ledger.ciel_call_journal().claim(call, lease=900) is None
     with silent_connections(url):
-        wait_until(lambda: execute(url, "SELECT alive_until > at + '6 s' FROM ciel_audit")[0])
+        until(lambda: execute(url, "SELECT alive_until > at + '6 s' FROM ciel_audit")[0])

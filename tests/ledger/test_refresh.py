@@ -19,6 +19,7 @@ from ciel_ledger import Connections, Ledger
 from ledger import servers
 from ledger.signing_in import ANN, BACK, EXPIRED, STALE, Host
 from support_oauth import CLIENT_ID, CLIENT_SECRET, KEY, as_json
+from support_waiting import until
 
 HERE = Path(__file__).parent
 DOWN = (503, "text/html", "Down")
@@ -170,11 +171,11 @@ def test_a_rotated_token_outlasts_an_outage_of_the_database(tmp_path, provider):
             with held_refresh(provider) as wait_for_refresh:
                 while not provider.sent("refresh_token"):  # A slow machine may miss the timeout.
                     call = threads.submit(host.whoami)
-                    servers.wait_until(lambda: call.done() or provider.sent("refresh_token"))  # noqa: B023
+                    until(lambda: call.done() or provider.sent("refresh_token"))  # noqa: B023
                 wait_for_refresh()
                 outage.enter_context(servers.outage(url))
             threading.Event().wait(1.2)
-        servers.wait_until(lambda: host.whoami().data == "ann")
+        until(lambda: host.whoami().data == "ann")
     assert len(provider.sent("refresh_token")) == 1
 
 
@@ -186,7 +187,7 @@ def test_the_lease_of_a_killed_process_lapses(host, url, sql):
         process.stdin.write("\n")
         assert asked.wait(60)
         first = sql("SELECT alive_until FROM ciel_grants")
-        servers.wait_until(lambda: sql("SELECT alive_until FROM ciel_grants") != first)
+        until(lambda: sql("SELECT alive_until FROM ciel_grants") != first)
         process.kill()
     host.provider.before_token = None
     is_killed.set()

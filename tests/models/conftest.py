@@ -40,8 +40,14 @@ def server(module_server):
 
 
 @pytest.fixture(scope="module")
+def anyio_backend():
+    """It must last as long as `providers` does."""
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
 async def providers(module_server):
-    """One provider of each kind for a whole module, which needs an `anyio_backend` as wide."""
+    """One provider of each kind for a whole module."""
     providers = {wire: wire.provider(module_server) for wire in WIRES}
     yield providers
     for provider in providers.values():

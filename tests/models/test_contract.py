@@ -39,11 +39,6 @@ CALLS = (
 PNG = image()
 
 
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture
 def provider(providers, wire):
     return providers[wire]

@@ -21,11 +21,6 @@ BOUND = (
 )
 
 
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
 class Claude:
     """Gives the replies in turn, each with thinking, and checks each request as the API does."""
 

@@ -25,11 +25,6 @@ SPAN = {"url": URL, "title": "Lima", "start_index": 5, "end_index": 16}
 ANNOTATIONS = [{"type": "url_citation", "url_citation": SPAN}]
 
 
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
 def completion(beside=None, **message):
     return Answer({"choices": [{"message": message}], **(beside or {})})
 

@@ -17,11 +17,6 @@ OLD, GOOD, BAD = (image(shade=shade) for shade in (1, 2, 3))
 CALL = ToolCall("call_a", "weather", {})
 
 
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
 def media_of(wire, body):
     return [ciel.Media(e[2], e[1]) for e in wire.transcript(body) if e[0] == "media"]
 

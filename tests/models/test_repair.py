@@ -14,11 +14,6 @@ pytestmark = pytest.mark.anyio
 CALL = ToolCall("call_a", "weather", {})
 
 
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture
 def sent(exchange):
     async def send(wire, *messages, **options):

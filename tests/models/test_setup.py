@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 
 import pytest
 
@@ -12,6 +11,7 @@ from ciel_models import AnthropicProvider, GeminiProvider, OpenAIProvider
 from ciel_models._plugin import ciel_provider
 from support import run
 from support_models import KEY, Answer, ask, chat, event_stream
+from support_waiting import until
 from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, WIRES, Reply
 
 AMBIENT = "operators-own-secret"
@@ -22,13 +22,6 @@ def answered(provider, wire, server, streamed=False):
     server.answers.append(wire.answer(Reply("Fine.")))
     assert asyncio.run(ask(provider, chat(), streamed)).choice.message.content == "Fine."
     return server.requests[-1]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_no_sdk_is_imported_before_a_request():
@@ -193,7 +186,7 @@ def test_a_built_client_serves_one_loop_and_ends_with_it(wire, server, by_functi
     answered(provider, wire, server)
     first, second, third = (request.port for request in server.requests)
     assert first == second != third
-    eventually(lambda: not {first, third} & {c.client_address[1] for c in [*server.connections]})
+    until(lambda: not {first, third} & {c.client_address[1] for c in [*server.connections]})
 
 
 def test_a_users_client_is_never_closed_and_keeps_to_one_loop(wire, server):

@@ -54,11 +54,6 @@ ONE_CALL = {
 }
 
 
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture
 def gathered(exchange):
     async def gather(pieces):

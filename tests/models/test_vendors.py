@@ -18,11 +18,6 @@ ANSWERED = ("Hi", ChatMessage("assistant", "", [CALL]), result(CALL, "21 °C"))
 COMMON = {"temperature": 0, "top_p": 0.5, "max_tokens": 9, "seed": 3}
 
 
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.mark.parametrize(
     ("wire", "own", "expected"),
     [

@@ -12,20 +12,10 @@ from ciel.providers import BadRequestError, ProviderError, UnavailableError
 from ciel_models import _base, _deadline
 from ciel_models._plugin import ciel_provider
 from support_models import KEY, Answer, ask, chat, event_stream
+from support_waiting import auntil
 from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, Reply
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture(scope="module")
-def anyio_backend():
-    return "asyncio"
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def test_keep_alive_bytes_do_not_put_the_deadline_off(wire, providers, server, streamed):
@@ -34,7 +24,7 @@ async def test_keep_alive_bytes_do_not_put_the_deadline_off(wire, providers, ser
         await asyncio.wait_for(ask(providers[wire], chat(timeout=0.3), streamed), 60)
     assert caught.value.retryable
     ports = {request.port for request in server.requests}
-    await until(lambda: not ports & {c.client_address[1] for c in [*server.connections]})
+    await auntil(lambda: not ports & {c.client_address[1] for c in [*server.connections]})
 
 
 async def test_a_stream_that_never_ends_meets_the_deadline(providers, server):
@@ -154,7 +144,7 @@ async def test_a_name_that_hangs_holds_up_no_other_provider(wire, fresh, server,
     stuck = fresh(wire, base_url="http://slow.test")
     waiting = asyncio.gather(*(stuck.complete(chat()) for _ in range(40)), return_exceptions=True)
     try:
-        await until(lambda: len(asked) >= 4)
+        await auntil(lambda: len(asked) >= 4)
         server.answers.append(wire.answer(Reply("Fine.")))
         other = fresh(wire, base_url=server.url.replace("127.0.0.1", "localhost") + wire.suffix)
         assert (await other.complete(chat(timeout=30))).choice.message.content == "Fine."

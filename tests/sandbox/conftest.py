@@ -2,7 +2,6 @@ import os
 import shutil
 import sys
 import sysconfig
-import time
 import uuid
 import venv
 from contextlib import suppress
@@ -78,17 +77,6 @@ def backend(request, faults):
     if fault := faults[request.param]:
         missing(f"{request.param}: {fault}")
     return request.param
-
-
-@pytest.fixture
-def eventually():
-    def wait(condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline, "it never came true"
-            time.sleep(0.01)
-
-    return wait
 
 
 class Marker(str):

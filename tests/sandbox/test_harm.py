@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import ciel
+from support_waiting import until
 
 pytestmark = pytest.mark.slow
 
@@ -71,9 +72,7 @@ def test_it_gets_what_the_config_grants(project, backend, listener, tmp_path):
     assert (mine.parent / "closed-acme").exists()
 
 
-def test_spinning_ends_at_the_deadline_and_other_calls_learn_the_truth(
-    call, toolbox, marker, eventually
-):
+def test_spinning_ends_at_the_deadline_and_other_calls_learn_the_truth(call, toolbox, marker):
     async def both():
         began = asyncio.Event()
         options = {"tenant_id": "acme", "on_progress": lambda *_: began.set()}
@@ -86,7 +85,7 @@ def test_spinning_ends_at_the_deadline_and_other_calls_learn_the_truth(
     assert spun.error_kind == "timeout"
     assert waited.error_kind == "outcome_unknown"
     assert "another call passed its deadline" in waited.error
-    eventually(lambda: marker.processes() == 0)
+    until(lambda: marker.processes() == 0)
 
 
 def test_a_crash_is_an_unknown_outcome_and_the_next_call_has_a_new_worker(call):
@@ -108,7 +107,7 @@ def test_floods_are_bounded(call):
     assert "more than 16 processes" in call("flood", what="processes").error
 
 
-def test_workers_die_with_the_host(project, backend, marker, eventually, tmp_path):
+def test_workers_die_with_the_host(project, backend, marker, tmp_path):
     program = (
         "import ciel, json, sys; "
         "ciel.Toolbox(config=json.loads(sys.argv[1])).call('linger', {'marker': sys.argv[2]})"
@@ -116,7 +115,7 @@ def test_workers_die_with_the_host(project, backend, marker, eventually, tmp_pat
     words = [sys.executable, "-c", program, json.dumps(project.config(sandbox=backend)), marker]
     with subprocess.Popen(words, env=os.environ | project.env | {"TMPDIR": str(tmp_path)}) as host:
         try:
-            eventually(lambda: marker.processes() == 2)
+            until(lambda: marker.processes() == 2)
         finally:
             host.kill()
-    eventually(lambda: marker.processes() == 0)
+    until(lambda: marker.processes() == 0)

@@ -9,6 +9,7 @@ import pytest
 import ciel
 from ciel.testing import ScriptedProvider, tool_call
 from ciel_sandbox import Sandbox
+from support_waiting import until
 
 SECRET = json.dumps({"kind": "secret", "id": 1, "value": "word"}) + "\n"
 NESTED = {"kind": "nested", "id": 1, "number": 0, "name": "wait", "arguments": {}, "key": None}
@@ -33,13 +34,11 @@ def test_a_worker_that_breaks_the_protocol_is_stopped(project, arguments, said):
 
 
 @pytest.mark.slow
-def test_an_idle_worker_closes_its_resources_and_the_next_call_starts_another(
-    project, tmp_path, eventually
-):
+def test_an_idle_worker_closes_its_resources_and_the_next_call_starts_another(project, tmp_path):
     config = project.config(idle_seconds=0.1, write=[str(tmp_path)], env={"OUT": str(tmp_path)})
     with ciel.Toolbox(config=config) as toolbox:
         assert toolbox.call("count", tenant_id="acme").data == 1
-        eventually((tmp_path / "closed-acme").exists)
+        until((tmp_path / "closed-acme").exists)
         assert toolbox.call("count", tenant_id="acme").data == 1
 
 

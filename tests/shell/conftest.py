@@ -1,7 +1,6 @@
 import os
 import sys
 import tempfile
-import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -86,17 +85,6 @@ def make_shell():
 def shell(request, hosts, make_shell):
     sandbox, user = request.param.split("-")
     return make_shell(hosts(user), sandbox)
-
-
-@pytest.fixture
-def eventually():
-    def wait(condition):
-        deadline = time.monotonic() + 20
-        while not condition():
-            assert time.monotonic() < deadline, "it never came true"
-            time.sleep(0.01)
-
-    return wait
 
 
 class Sleeper:

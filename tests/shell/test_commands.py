@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import program
+from support_waiting import until
 
 
 def test_the_result_has_the_exit_code_and_both_streams(shell):
@@ -32,11 +33,11 @@ def test_cat_with_no_input_returns(shell):
     assert shell.out("cat") == ""
 
 
-def test_a_background_process_neither_holds_the_call_nor_outlives_it(shell, sleeper, eventually):
+def test_a_background_process_neither_holds_the_call_nor_outlives_it(shell, sleeper):
     assert shell.out("sleep 20 & echo hi", timeout=15) == "hi\n"
     quiet = "</dev/null >/dev/null 2>&1"
     shell.out(f"nohup {sleeper} {quiet} & setsid {sleeper} {quiet} & set -m; {sleeper} & sleep .1")
-    eventually(lambda: sleeper.count() == 0)
+    until(lambda: sleeper.count() == 0)
 
 
 def test_endless_output_is_stopped_and_cut(shell):
@@ -54,12 +55,12 @@ def test_long_output_keeps_its_start_and_end(shell):
     assert "[... 588,695 bytes left out ...]" in text
 
 
-def test_a_timeout_kills_everything_and_keeps_the_output(shell, sleeper, eventually):
+def test_a_timeout_kills_everything_and_keeps_the_output(shell, sleeper):
     late = f"({sleeper}; touch late) & setsid sh -c '{sleeper}; touch late' &"
     result = shell(f"trap '' TERM; echo early; {late} wait", timeout=1)
     assert (result["exit_code"], result["stdout"]) == (None, "early\n")
     assert "timed out after 1 s" in result["stopped"]
-    eventually(lambda: sleeper.count() == 0)
+    until(lambda: sleeper.count() == 0)
     assert not (shell.workspace / "late").exists()
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from support import program
 from support_shell import Host
+from support_waiting import until
 
 
 def python(code):
@@ -171,11 +172,11 @@ def test_there_is_no_network_unless_it_is_turned_on(shell, listeners):
 
 @pytest.mark.parametrize("sandbox", ["bubblewrap", "landlock"])
 @pytest.mark.slow
-def test_commands_die_with_the_host(sandbox, make_shell, sleeper, eventually):
+def test_commands_die_with_the_host(sandbox, make_shell, sleeper):
     host = Host(env={"TMPDIR": str(make_shell.home)})
     try:
         host.send(f"{sleeper} & {sleeper}", make_shell(host, sandbox).config())
-        eventually(lambda: sleeper.count() == 2)
+        until(lambda: sleeper.count() == 2)
     finally:
         host.close()
-    eventually(lambda: sleeper.count() == 0)
+    until(lambda: sleeper.count() == 0)

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 import ciel
+from support_waiting import auntil
 
 pytestmark = pytest.mark.anyio
 
@@ -46,7 +47,7 @@ def proc_reads():
     return count
 
 
-async def test_sleeping_commands_cost_no_reading_of_proc(toolbox, sleeper, eventually, proc_reads):
+async def test_sleeping_commands_cost_no_reading_of_proc(toolbox, sleeper, proc_reads):
     def is_quiet():
         before = proc_reads[0]
         time.sleep(0.5)
@@ -55,8 +56,8 @@ async def test_sleeping_commands_cost_no_reading_of_proc(toolbox, sleeper, event
     await toolbox.acall("shell", {"command": "true"})
     descriptors = len(os.listdir("/proc/self/fd"))
     async with running(toolbox, str(sleeper), 16) as tasks:
-        await asyncio.to_thread(eventually, lambda: sleeper.count() == 16)
-        await asyncio.to_thread(eventually, is_quiet)
+        await auntil(lambda: sleeper.count() == 16)
+        await auntil(is_quiet)
         assert not any(task.done() for task in tasks)
         assert len(os.listdir("/proc/self/fd")) - descriptors <= 16 * 5
 

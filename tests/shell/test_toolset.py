@@ -16,6 +16,7 @@ import ciel
 import ciel_shell
 from support import missing
 from support_shell import Host
+from support_waiting import auntil, until
 
 
 def toolbox(root, **options):
@@ -114,13 +115,13 @@ def test_with_no_sandbox_nothing_runs_unless_the_operator_says_so(make_shell, tm
 
 
 @pytest.mark.anyio
-async def test_cancelling_the_call_kills_the_command(tmp_path, sandbox, sleeper, eventually):
+async def test_cancelling_the_call_kills_the_command(tmp_path, sandbox, sleeper):
     async with toolbox(tmp_path, sandbox=sandbox) as box:
         task = asyncio.create_task(box.acall("shell", {"command": f"{sleeper} & {sleeper}"}))
-        await asyncio.to_thread(eventually, lambda: sleeper.count() == 2)
+        await auntil(lambda: sleeper.count() == 2)
         task.cancel()
         await asyncio.wait([task])
-        await asyncio.to_thread(eventually, lambda: sleeper.count() == 0)
+        await auntil(lambda: sleeper.count() == 0)
 
 
 @pytest.mark.anyio
@@ -131,13 +132,13 @@ async def test_commands_run_side_by_side(tmp_path, sandbox):
         assert [result.output["exit_code"] for result in await asyncio.gather(*calls)] == [0] * 8
 
 
-def test_the_host_keeps_its_rights_and_leaks_no_descriptor(tmp_path, sandbox, eventually):
+def test_the_host_keeps_its_rights_and_leaks_no_descriptor(tmp_path, sandbox):
     with toolbox(tmp_path / "root", sandbox=sandbox) as box:
         box.call("shell", {"command": "true"})
         before = len(os.listdir("/proc/self/fd"))
         for _ in range(5):
             assert box.call("shell", {"command": "touch f"}).output["exit_code"] == 0
-        eventually(lambda: len(os.listdir("/proc/self/fd")) <= before)
+        until(lambda: len(os.listdir("/proc/self/fd")) <= before)
     (tmp_path / "outside").write_text("still allowed")
     socket.socket().close()
 
