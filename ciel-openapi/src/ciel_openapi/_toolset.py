@@ -39,9 +39,7 @@ class ApiOptions(TypedDict, total=False):
     description: str
 
 
-def openapi_toolset(
-    name: str, *, app: Callable[..., Any] | None = None, **keys: Unpack[ApiOptions]
-) -> ciel.Toolset:
+def openapi_toolset(name: str, *, app: Any = None, **keys: Unpack[ApiOptions]) -> ciel.Toolset:
     """Return the operations of an API as a toolset. The keys are those of `[openapi.NAME]`.
 
     The description is read on first use. If it is broken, or an operation in it is,
@@ -61,9 +59,9 @@ def openapi_toolset(
         if "proxy" in keys or is_url(keys.get("spec")):
             raise error("it is called in this process. Give no proxy, and no URL as spec.", "app")
         if "spec" not in keys:
-            if not hasattr(app, "openapi"):
+            if not (describe := getattr(app, "openapi", None)):
                 raise error("it has no method openapi(), so give its description as spec=.", "app")
-            keys["spec"] = app.openapi()
+            keys["spec"] = describe()
         keys.setdefault("base_url", "http://localhost")
     api = read_table(OperatorApi, keys, error)
     if problem := missing_file(api, Path.cwd()):

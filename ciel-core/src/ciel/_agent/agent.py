@@ -106,7 +106,6 @@ class Agent(Closable, Generic[Output]):
             remember=remember,
             output=None if output is None else format_of_type(output),
         )
-        self.remember = remember
         self.allowed_tools = settings.allowed_tools
         self.toolbox = toolbox or Toolbox(**toolbox_options)
         self._owns_toolbox = toolbox is None

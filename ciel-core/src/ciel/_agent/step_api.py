@@ -7,7 +7,6 @@ from typing import Any, Unpack
 
 import attrs
 
-from ciel._agent.conversations import TURN_SECONDS
 from ciel._agent.events import Emit
 from ciel._agent.history import Prompt
 from ciel._agent.options import RUN_OPTIONS, RunOptions
@@ -67,15 +66,6 @@ class Steps:
             with telemetry.within_run(state.info.traceparent):
                 await self._runner.call(scope, state, positions, results)
         return results
-
-    async def take_turn(self, state: RunState) -> bool:
-        """Queue a run behind its conversation's earlier ones, and tell whether its turn has come.
-
-        `ask` and `call` wait for that. A driver that must not wait asks this first.
-        """
-        if not state.info.remember:
-            return True
-        return not await self._runner.conversations().take_turn(state, lease=TURN_SECONDS)
 
     def with_output(self, state: RunState, output: Any) -> RunState:
         """The same state, for a run that must now give an answer of that type."""

@@ -84,9 +84,8 @@ class ToolSelection:
             return view.wire_specs, None
         suggested = self._that_fit(view, filter(None, map(view.find, info.suggested)))
         first = list(dict.fromkeys([*view.pinned, *suggested]))
-        names = tuple([tool.spec.wire_name for tool in first])
         all_specs = view.wire_specs_of(view.tools, first) if view.pinned else view.wire_specs
-        search = ToolSearch(search_tool.name, all_specs, names)
+        search = ToolSearch(search_tool.name, all_specs)
         found = list(filter(None, map(view.find, _names_in(messages, search))))
         kept = {*view.pinned, *self._that_fit(view, [*reversed(found), *suggested])}
         # New ones go last, which keeps caches warm.

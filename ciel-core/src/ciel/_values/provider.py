@@ -23,12 +23,10 @@ class ToolSearch:
     Attributes:
         name: The name of the tool that searches.
         tools: All the caller's other tools, in a fixed order.
-        suggested: The names of those that best match this run's prompt.
     """
 
     name: str
     tools: tuple[ToolSpec, ...] = attrs.field(repr=False)
-    suggested: tuple[str, ...] = ()
 
     def found_in(self, message: ChatMessage) -> list[str]:
         """Return the names of the caller's tools that a search result lists."""
