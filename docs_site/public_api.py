@@ -124,7 +124,7 @@ class PublicApi(griffe.Extension):
             return griffe.ExprName(name, module)
         kind = source if source.is_class else source.parent
         if kind.is_class and self.descends_from(kind, "Enum"):
-            values = [each for each in kind.parent.attributes.values() if each.path in self.homes]
+            values = [each for each in own_attributes(kind.parent) if each.path in self.homes]
             names = [each.name for each in values if str(each.value).startswith(f"{kind.name}.")]
             return f"Literal[{', '.join(names)}]" if names and source is kind else "..."
         value = source.value if source.is_attribute else None
@@ -202,7 +202,7 @@ class PublicApi(griffe.Extension):
         """Return the keys of a `TypedDict` as keywords. Griffe's own extension skips its bases."""
         found = {}
         for kind in self.lineage(typed_dict):
-            for key in kind.attributes.values():
+            for key in own_attributes(kind):
                 hint, is_required = key.annotation, str(kind.keywords.get("total")) != "False"
                 if (wrapper := getattr(hint, "canonical_name", "")) in ("Required", "NotRequired"):
                     hint, is_required = hint.slice, wrapper == "Required"
@@ -248,7 +248,7 @@ class PublicApi(griffe.Extension):
         """Yield the parameters that attrs, dataclasses or pydantic make of a class's fields."""
         for kind in lineage:
             of_class = {"kw_only": "True"} if is_model else record_options(kind)
-            for field in kind.attributes.values() if of_class is not None else ():
+            for field in own_attributes(kind) if of_class is not None else ():
                 own = keywords(field.value) if is_call(field.value, FIELD_FUNCTIONS) else {}
                 options = of_class | own
                 name = str(options.get("alias", field.name.lstrip("_"))).strip("'")
@@ -272,6 +272,11 @@ def stated_home(source, module):
         if decorator.callable_path.endswith(".public"):
             return decorator.value.arguments[0].strip("'")
     return module.path
+
+
+def own_attributes(holder):
+    """Griffe's `attributes` would add inherited and imported ones."""
+    return [each for each in holder.members.values() if not each.is_alias and each.is_attribute]
 
 
 def written_init(kind):
