@@ -390,6 +390,7 @@ def settle_in_vain(journal, call):
         contextvars.Context().run(asyncio.run, settle)
 
 
+@pytest.mark.slow
 def test_a_repeat_gets_the_result_that_still_waits_in_the_backlog(journal, backlog_runs):
     asyncio.run(journal.claim(first := keyed_call(), lease=600))
     settle_in_vain(journal, first)

@@ -49,6 +49,7 @@ async def test_a_tenant_that_waits_for_locks_holds_only_its_share_of_connections
     assert {approval.status for approval in await stuck} == {"denied"}
 
 
+@pytest.mark.slow
 async def test_a_full_queue_refuses_only_its_own_tenant(tmp_path):
     url = f"sqlite:///{tmp_path}/ciel.db"
     with Ledger(url, timeout=120) as ledger:

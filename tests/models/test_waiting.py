@@ -18,6 +18,7 @@ from support_wires import CHAT, GEMINI, MESSAGES, RESPONSES, Reply
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 async def test_keep_alive_bytes_do_not_put_the_deadline_off(wire, providers, server, streamed):
     server.answers.append(Answer("", keep_alive=b"\n"))
     with pytest.raises(UnavailableError, match="Timeout") as caught:

@@ -40,6 +40,7 @@ def test_a_background_process_neither_holds_the_call_nor_outlives_it(shell, slee
     until(lambda: sleeper.count() == 0)
 
 
+@pytest.mark.slow
 def test_endless_output_is_stopped_and_cut(shell):
     result = shell("yes")
     assert result["exit_code"] is None
@@ -55,6 +56,7 @@ def test_long_output_keeps_its_start_and_end(shell):
     assert "[... 588,695 bytes left out ...]" in text
 
 
+@pytest.mark.slow
 def test_a_timeout_kills_everything_and_keeps_the_output(shell, sleeper):
     late = f"({sleeper}; touch late) & setsid sh -c '{sleeper}; touch late' &"
     result = shell(f"trap '' TERM; echo early; {late} wait", timeout=1)

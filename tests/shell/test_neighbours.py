@@ -71,6 +71,7 @@ async def test_sleeping_commands_cost_no_reading_of_proc(toolbox, sleeper, proc_
     ],
     ids=["processes", "orphans", "memory"],
 )
+@pytest.mark.slow
 async def test_limits_hold_for_a_command_that_wakes_up(toolbox, sleeper, burst, reason):
     async with running(toolbox, str(sleeper), 4):
         result = await toolbox.acall("shell", {"command": f"sleep .6; {burst}; sleep 30"})
