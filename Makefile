@@ -3,6 +3,7 @@ PYTHON ?= python3
 MODEL ?= local
 PORT ?= 8000
 UV := .tools/bin/uv
+HELPDESK := examples/helpdesk
 
 .PHONY: demo console test docs bench bench-guard clean
 
@@ -10,7 +11,7 @@ demo: .tools/demo/.ready
 	@MODEL='$(MODEL)' .tools/demo/bin/python examples/quickstart.py
 
 console: .tools/console/.ready
-	@MODEL='$(MODEL)' PORT='$(PORT)' exec .tools/console/bin/python examples/console.py
+	@cd $(HELPDESK) && MODEL='$(MODEL)' PORT='$(PORT)' exec ../../.tools/console/bin/python demo.py
 
 # It runs lint, types and the quick tests on $(PYTHON). TOX="-m all" runs what CI runs.
 # tox refuses to recreate the folder that it left for a Python that is not installed.
@@ -37,10 +38,14 @@ clean:
 	.tools/bin/python -m pip install --quiet 'uv>=0.13,<1' 'tox>=4.60,<5' 'tox-uv>=1.35,<2'
 	@touch $@
 
-.tools/console/.ready: MORE := -e ciel-bridges -e ciel-ledger -e ciel-server
-.tools/demo/.ready .tools/console/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml)
+.tools/demo/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml)
 	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
-	$(UV) pip install --quiet --python $(@D) -e ciel-core -e 'ciel-models[openai,anthropic,gemini,local]' $(MORE)
+	$(UV) pip install --quiet --python $(@D) -e ciel-core -e 'ciel-models[openai,anthropic,gemini,local]'
+	@touch $@
+
+.tools/console/.ready: .tools/.ready $(wildcard ciel-*/pyproject.toml) $(HELPDESK)/requirements.txt
+	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
+	cd $(HELPDESK) && ../../$(UV) pip install --quiet --compile-bytecode --python ../../$(@D) -r requirements.txt
 	@touch $@
 
 # AgentDojo brings its own versions of the vendors' SDKs, so it has an environment of its own.

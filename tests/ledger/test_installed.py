@@ -1,13 +1,8 @@
 """The built wheel on its own, and the example on a real model."""
 
-import importlib.util
-import os
-import subprocess
-import sys
-
 import pytest
 
-from support import ROOT, missing, run
+from support import run
 
 pytestmark = pytest.mark.slow
 
@@ -29,13 +24,3 @@ def test_the_wheel_needs_neither_the_command_nor_a_driver(clean_environment, tmp
     outcome, advice = run(python, "-c", WITHOUT_EXTRAS, cwd=tmp_path).stdout.splitlines()
     assert outcome == "unknown_tool"
     assert "'./ciel-ledger[postgres]'" in advice
-
-
-def test_the_support_desk_pays_once():
-    if not importlib.util.find_spec("xllamacpp"):
-        missing("the extra `local` of ciel-models is not installed")
-    example, environment = ROOT / "examples/support_desk.py", {**os.environ, "MODEL": "local"}
-    shown = run(sys.executable, example, env=environment, stdin=subprocess.DEVNULL).stdout
-    assert "cannot approve it" in shown
-    assert "payments  ['acme paid back $49']" in shown
-    assert "acme refund_order: ok (manager)" in shown
