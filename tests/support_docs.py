@@ -12,7 +12,14 @@ BLOCK = re.compile(r"(?ms)^```(\w*)([^\n]*)\n(.*?)^```$")
 
 
 def pages(root):
-    return sorted([*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("ciel-*/README.md")])
+    return sorted(
+        [
+            *root.glob("*.md"),
+            *root.glob("docs/**/*.md"),
+            *root.glob("ciel-*/README.md"),
+            *root.glob("examples/*/README.md"),
+        ]
+    )
 
 
 def assert_examples_run(page, folder):

@@ -212,7 +212,7 @@ def test_the_documented_loop_on_a_bare_vendor_sdk(toolbox, monkeypatch, capsys):
         message = {"content": last["content"]} if last["role"] == "tool" else asking
         return JSONResponse({"choices": [{"message": {"role": "assistant", **message}}]})
 
-    page = (ROOT / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/guides/frameworks.md").read_text(encoding="utf-8")
     example = page.rpartition("```python no-run\n")[2].partition("```")[0]
     with hosted(Router([Route("/chat/completions", complete, methods=["POST"])])) as url:
         monkeypatch.setenv("OPENAI_BASE_URL", url)

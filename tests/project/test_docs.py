@@ -5,6 +5,7 @@ import tomllib
 
 import pytest
 
+import support_api
 from support import ROOT
 from support_docs import BLOCK, assert_examples_run, pages
 
@@ -40,3 +41,14 @@ def test_the_sites_navigation_has_every_page():
     navigation = tomllib.loads((ROOT / "zensical.toml").read_text("utf-8"))["project"]["nav"]
     written = [page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")]
     assert sorted(listed(navigation)) == sorted(written)
+
+
+def test_the_reference_has_every_hook_and_command():
+    def page(name):
+        return (ROOT / "docs/reference" / name).read_text("utf-8")
+
+    commands = []
+    for top, command in support_api.program()[1].items():
+        commands += [f"{top} {inner}" for inner in getattr(command, "commands", ())] or [top]
+    assert [hook for hook in support_api.hooks() if f"`{hook}`" not in page("hooks.md")] == []
+    assert [each for each in commands if f"`ciel {each}" not in page("commands.md")] == []
