@@ -16,7 +16,7 @@ from ciel.providers import ChatProvider
 from ciel.runtime import ChatChoice, ChatMessage, ChatResponse, Usage
 from ciel.testing import tool_call
 from ciel_ledger import Ledger
-from support_server import until
+from support_waiting import until
 
 PEOPLE = {
     "customer": ("acme", []),

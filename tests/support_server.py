@@ -15,7 +15,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import httpx2
@@ -26,19 +25,11 @@ import ciel
 from ciel.providers import ChatProvider, UnavailableError
 from ciel.runtime import ChatResponse, Usage
 from ciel.testing import ScriptedProvider, tool_call
+from support_waiting import until
 
 PATIENCE = 60
 SECRET = "db-password-4f9a1c77"
 APPROVERS = {"refund": ["manager"], "note_*": ["self"], "export": ["clerk"]}
-
-
-def until(condition):
-    """The first true value of a function."""
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return value
 
 
 def plan(*replies):

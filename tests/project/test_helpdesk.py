@@ -13,7 +13,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route, Router
 
 from support import ROOT, run
-from support_server import Person, http_client, running, until
+from support_server import Person, http_client, running
+from support_waiting import until
 
 pytestmark = pytest.mark.slow
 

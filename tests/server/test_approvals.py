@@ -8,7 +8,8 @@ import pytest
 
 import ciel
 from ciel.testing import ScriptedProvider, tool_call
-from support_server import SECRET, Planner, plan, refund_of, tools_in, until
+from support_server import SECRET, Planner, plan, refund_of, tools_in
+from support_waiting import until
 
 
 def inbox(person, **query):

@@ -4,7 +4,8 @@ import base64
 
 import pytest
 
-from support_server import SECRET, agent_in, plan, refund_of, until
+from support_server import SECRET, agent_in, plan, refund_of
+from support_waiting import until
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
 

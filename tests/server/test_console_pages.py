@@ -14,7 +14,7 @@ from ciel.testing import tool_call
 from ciel_server._console import chat, forms, runs
 from ciel_server._pages import Pages
 from support_console import PEOPLE, REFUND, Desk, Person, desk_app
-from support_server import until
+from support_waiting import until
 
 SECTIONS = ["/chat", "/inbox", "/runs", "/usage", "/tools", "/connections"]
 PARCEL = {

@@ -7,7 +7,8 @@ import pytest
 
 import ciel
 import ciel_server
-from support_server import SECRET, agent_in, plan, refund_of, until
+from support_server import SECRET, agent_in, plan, refund_of
+from support_waiting import until
 
 
 def opener(form, log):

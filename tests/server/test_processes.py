@@ -12,16 +12,8 @@ import ciel
 import support_postgres
 import support_temporal
 from support import run
-from support_server import (
-    PATIENCE,
-    Desk,
-    http_client,
-    plan,
-    process,
-    refund_of,
-    served_by_command,
-    until,
-)
+from support_server import PATIENCE, Desk, http_client, plan, process, refund_of, served_by_command
+from support_waiting import until
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,8 @@ import pydantic
 import pytest
 from ag_ui.core import Event
 
-from support_server import SECRET, plan, refund_of, until
+from support_server import SECRET, plan, refund_of
+from support_waiting import until
 
 AG_UI_EVENT = pydantic.TypeAdapter(Event)
 

@@ -17,7 +17,8 @@ import ciel
 import ciel_server
 from ciel.testing import ScriptedProvider
 from ciel_server._markdown import render
-from support_server import PATIENCE, SECRET, Person, agent_in, http_client, plan, refund_of, until
+from support_server import PATIENCE, SECRET, Person, agent_in, http_client, plan, refund_of
+from support_waiting import until
 
 MESSAGES = "/api/sessions/s/messages"
 

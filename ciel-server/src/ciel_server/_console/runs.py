@@ -9,11 +9,12 @@ from starlette.responses import Response
 
 from ciel_server._console.visit import Visit
 from ciel_server._refusals import Refusal
+from ciel_server._runs.turn import WAITING_KINDS
 
 Step = Mapping[str, Any]
 
 _FILTERS = ("status", "user", "session_id", "since", "until")
-_UNFINISHED = ("approval_pending", "sign_in_pending", "result_pending", "in_progress", "running")
+_UNFINISHED = (*WAITING_KINDS, "running")
 _LONGEST_DRAWN_PAUSE_MS = 1000
 _THINNEST_BAR = 1.0  # In percent of the timeline.
 

@@ -24,7 +24,7 @@ from ciel_server._refusals import Refusal, without_exception
 METADATA_KEY = "ciel.server"
 PROMPT_SUFFIX = "-prompt"
 
-_WAITING = ("approval_pending", "sign_in_pending", "result_pending", "in_progress")
+WAITING_KINDS = ("approval_pending", "sign_in_pending", "result_pending", "in_progress")
 _UNFINISHED = ("running", "waiting", "interrupted")
 
 Conversation = tuple[str | None, str | None, str | None]  # A tenant, a user and a session.
@@ -56,7 +56,7 @@ class Call:
     def status(self) -> Literal["running", "waiting", "ok", "error"]:
         if self.result is None:
             return "running"
-        if self.result.error_kind in _WAITING:
+        if self.result.error_kind in WAITING_KINDS:
             return "waiting"
         return "ok" if self.result.error is None else "error"
 
