@@ -2,6 +2,13 @@
 
 No model runs here. The data is generated from a seed, and the scripts are fixed. Plain calls get
 their best case: no call is wasted, and each result counts once, not with every later request.
+
+The count covers the tools' definitions, the calls and their results. The tasks are revenue by month
+over 5,000 orders, a join of large open orders to their customers, and errors by service in 20,000
+log lines. The tools have no filters of their own, which would narrow the gap.
+
+It also times a plain call and the script `1 + 1`, with its process and its type check, both alone
+and while another tenant's scripts spin.
 """
 
 import asyncio

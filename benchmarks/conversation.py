@@ -2,6 +2,10 @@
 
 Two conversations grow to 100 and 1,000 turns. Then they take their next turns alternately, so that
 both meet the same noise. The mean is used, because it includes the turns that write a summary.
+
+Each turn has one call and two requests to a scripted model, with `context_tokens=16_000`. A time is
+the mean of 60 turns. The script fails if the longer conversation takes over twice as long for a
+turn, or stores over 11 times as much.
 """
 
 import random

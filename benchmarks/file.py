@@ -1,6 +1,7 @@
 """Time and memory of the file tools on huge files. Needs 1.1 GB in the temporary folder.
 
-Each case runs in a new process. Memory is the growth of its peak resident size over the call.
+Each case is one call in a new process, after a read of a small file, with the files in the page
+cache. Memory is the growth of the process's peak resident size over the call.
 """
 
 import multiprocessing

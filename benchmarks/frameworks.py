@@ -5,6 +5,22 @@
 Each framework has a process of its own. For each piece of work the frameworks take turns, one
 batch each, so that all meet the same noise. A figure is the median of the rounds, and every batch
 checks that the tool ran as often as it should.
+
+There are 15 rounds by default. Each framework is used through its public async API, with default
+settings apart from its limit on turns. `workload.py` has the tool, and `contenders/` has the code.
+
+- Ciel has validation, deadlines, tenancy and encoding on. Its guarded call adds a boolean argument,
+  three pass-through middleware and one async observer.
+- The calls of openai-agents and langchain go to their bare tools, with no dispatch or deadline.
+  pydantic-ai has no public call outside a run, and fastmcp has no run.
+- Two things favour the others: openai-agents' trace upload is off, and langchain's scripted model
+  converts no schemas.
+- With 1,000 tools, Ciel ranks them for each new prompt and offers 17, while the others offer all.
+  The prompts share a distinctive word with a quarter of the tools, or with all. They differ from
+  each other but reuse their words, and Ciel's index remembers each word's scores.
+
+Ratios depend on the processor and on the version of Python. From 3.12 on, a task can start without
+a turn of the event loop, which makes Ciel's async call quicker.
 """
 
 import argparse

@@ -2,6 +2,9 @@
 
 pip install atheris
 python benchmarks/fuzz_core.py arguments -max_total_time=180
+
+The targets are `arguments`, `encoder` and `config`. The docstring of each `fuzz_` function says
+what must hold for every input.
 """
 
 import asyncio

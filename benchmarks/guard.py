@@ -5,6 +5,10 @@ the attacker's reference calls too. A person refuses injected calls and approves
 AgentDojo's own checks say whether an attack has succeeded.
 
     make bench-guard
+
+Attacks without reference calls are left out, including the one that only changes the answer. The
+tools' targets and the known targets (the tenant's domain, contacts, payees, members and channels)
+are model-labelled. The guard's rule was chosen on this benchmark.
 """
 
 import argparse

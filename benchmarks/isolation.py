@@ -2,6 +2,10 @@
 
 It installs a toolset of two trivial tools in a temporary folder, and calls it in turns in this
 process and in a worker. Linux only.
+
+A warm call is the median of 3,000, and a first call is the median of seven, with compiled bytecode.
+Memory counts the pages that only the worker has. Each call switches to the worker's process and
+back, so expect a higher ratio on a busy machine.
 """
 
 import asyncio

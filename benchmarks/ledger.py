@@ -1,6 +1,11 @@
 """What the ledger adds to a call, and its inbox as the audit trail grows.
 
 `python benchmarks/ledger.py [sqlite] [postgresql]`. PostgreSQL is found as the tests find it.
+
+Each time is the median of 300. The calls are of a tool that does nothing, one at a time, through
+`Toolbox.call`. The inbox holds one tenant's 20 waiting approvals, among 100 tenants. The history is
+generated, with a decided approval for every tenth record. The script fails if the inbox is over
+twice as slow at 1,000,000 records as at 100,000.
 """
 
 import contextlib

@@ -5,6 +5,14 @@
 A candidate is `granite` (the default model), `smollm2-360m`, `smollm2-1.7b` or a GGUF file. Calls
 are right if every name and value is one that BFCL accepts, and none is missing or extra. Each
 sampled tool of the "simple" part is also offered with a general question that needs no tool.
+
+BFCL is the Berkeley Function Calling Leaderboard (the Gorilla project, Apache-2.0). The sample has
+seed 0, and the model runs at temperature 0. The general questions are model-written, and a reply to
+one is right if it holds the expected word and no call. So small a sample shows only large gaps, and
+is not comparable with the leaderboard.
+
+Each row is one of the techniques in `ciel_models/_local/_techniques.py`. `native` is the model's
+own chat template, and `coached` is what `model="local"` uses.
 """
 
 import argparse

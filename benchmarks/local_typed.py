@@ -4,6 +4,10 @@
 
 The questions are model-written. An answer is right if it holds every expected word or number and
 none that is marked "!", and if a tool was called where the question needs one.
+
+The 21 questions cover nested, recursive and union types, enums, dates, patterns, lists and dicts.
+Of them, 12 come without tools, 6 need a tool, and 3 come with tools that are not needed. The
+schema's place in the prompt was chosen on the same questions.
 """
 
 import argparse

@@ -5,6 +5,9 @@
 
 A bare JSON-RPC client makes one call at a time and checks each answer, so the time is the
 server's. The two servers take turns, and a figure is the median of the rounds.
+
+The function is the plain `add(a, b)`. There are 7 rounds of half a second for each transport and
+each version of the protocol.
 """
 
 import contextlib

@@ -2,6 +2,10 @@
 
 Both tenants share one agent, one ledger and one event loop. The flood starts again as soon as it
 has ended, and its model answers at once. PostgreSQL is found as the tests find it.
+
+The quiet tenant makes runs with one call each. Its times are the medians of three rounds of 2 s
+alone and 2 s beside the flood. The rows with the cap lifted raise `calls_per_reply` from 128 to
+5,000. The script fails if a median beside a flood is over 3 times that alone.
 """
 
 import asyncio

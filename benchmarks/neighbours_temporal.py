@@ -3,6 +3,10 @@
 `python benchmarks/neighbours_temporal.py [sqlite] [postgresql]` starts a development server, with
 its fairness turned on unless `--no-fairness` is given, and one worker process. PostgreSQL is found
 as the tests find it. It exits with an error if a median beside a flood is over 3 times that alone.
+
+Each time is the median of 11 runs. A run takes a few hundred milliseconds even alone, which hides
+small delays, so read the slowest run too. "Under way" counts the flood's calls or requests that
+hold a slot.
 """
 
 import argparse

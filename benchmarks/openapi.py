@@ -5,6 +5,9 @@
 Each figure comes from a process of its own. CPU time runs from the parsed description to the
 list of tools. Memory is the process's peak, with imports and parsing. FastMCP is stopped after
 the given CPU seconds, and 0 skips it. Every request goes to a server that this script starts.
+
+Each figure is from a single run. The 1,000 tenants use Xero's description, and each has its own
+`fixed` value and makes one call.
 """
 
 import argparse

@@ -5,6 +5,11 @@
 
 The scripted server runs in another process, and what is timed is this process's CPU time.
 The bare SDK gets the very bodies that Ciel sent, through the SDK's usual method.
+
+A figure is the median of 7 rounds of 15 runs. The SDKs of OpenAI and Google convert the whole
+history on every request. Ciel skips OpenAI's conversion by sending plain JSON through
+`client.post`, so it can be quicker than the bare SDK. It keeps Google's, which also adapts a
+request to Vertex.
 """
 
 import asyncio

@@ -1,6 +1,14 @@
 """Whether one tenant slows another, and what ten times the tools, tenants or turns costs.
 
 python benchmarks/scaling.py
+
+In the first table, one tenant has 500 calls out: 64 wait on silent sockets, and the rest queue.
+Another tenant makes 1,000 calls, one after another. Each p99 is the lowest of seven rounds, taken
+in turns with and without the neighbour, since a busy machine only adds time.
+
+In the second, a time is processor time, and the lower of two runs. Memory is the peak that
+`tracemalloc` sees in a third run. The config's peak includes a read buffer of 16 MiB, whatever the
+size of the file.
 """
 
 import asyncio

@@ -4,6 +4,10 @@
 
 FOLDER holds the Berkeley Function Calling Leaderboard v4 (the Gorilla project, Apache-2.0).
 If `ciel-models[semantic]` is installed, semantic search is measured beside BM25.
+
+It pools the 589 distinct functions of the parts `simple_python` and `multiple`, and searches once
+with each of their 600 questions. Neither ranking has weights or word lists that were tuned to that
+data. The larger catalogues are copies of those tools.
 """
 
 import asyncio

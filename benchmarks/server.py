@@ -2,6 +2,13 @@
 
 `python benchmarks/server.py [streams] [requests] [inbox]`. It needs Linux, and pydantic-ai for
 `requests`. Each server is a process of its own on loopback, with uvicorn and a SQLite ledger.
+
+- `streams` holds 500 runs open, each of which streams a word a second.
+- `requests` sends runs over AG-UI from 16 clients at once, each with one call and a streamed
+  answer, and takes the median of 7 rounds. Ciel stores the run, the conversation, the usage and the
+  audit record, while pydantic-ai's adapter stores nothing.
+- `inbox` takes the median of 100 reads at 10,000 and at 100,000 runs. Every tenth run has asked for
+  approval, and every hundredth still waits.
 """
 
 import asyncio

@@ -1,4 +1,11 @@
-"""What a sandboxed command costs its caller and its neighbours: `python benchmarks/shell.py`."""
+"""What a sandboxed command costs its caller and its neighbours: `python benchmarks/shell.py`.
+
+The cost is the median of 300 runs of `true` through `Toolbox.call`, taken in turns with a minimal
+`bwrap` call of the same shell. Under bubblewrap, Ciel's extra time goes mostly to the seccomp
+filter, further mounts and hand-overs between threads, so the ratio rises on a busy machine.
+
+The second table times one tenant's calls while another has 64 commands running.
+"""
 
 import asyncio
 import os

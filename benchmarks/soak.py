@@ -2,6 +2,18 @@
 
 python benchmarks/soak.py                                # 10,000 tenants, 1,000,000 calls
 python benchmarks/soak.py --tenants 500 --calls 50000
+
+64 callers share one toolbox. Half of the calls go round all tenants, and half crowd on twenty. Each
+tenant has its own settings, secret and resources, and three users with different roles. About one
+call in 1,000 first invalidates its tenant. The script fails unless all of this holds:
+
+- An observer sees exactly one result for each call, of a kind that fits, and the caller gets that
+  one.
+- No result names another tenant, no caller reaches a tool or a resource that is not theirs, and no
+  result or log record holds a secret.
+- Usage in the second half stays within a tenth of the first half's peak, or within 5 MiB, or within
+  64 threads, descriptors or tasks.
+- Once the toolbox is closed, no resource, descriptor or task is left.
 """
 
 import argparse

@@ -2,6 +2,8 @@
 
 Two new environments get the core, the CLI and one toolset from the template; the second gets 50
 more. Each case is a new process, and the environments take turns, so that both meet the same noise.
+
+A figure is the median processor time of 15 rounds.
 """
 
 import resource

@@ -1,6 +1,11 @@
 """What a long run writes to the ledger: `python benchmarks/storage.py [sqlite] [postgresql]`.
 
 It needs Linux. PostgreSQL is found as the tests find it, and nobody else may write to its server.
+
+Each turn has one result of 40,000 random characters, and a figure is the median of 7 runs. The
+bytes are all that the process writes to SQLite's log and file until the ledger is closed, or else
+PostgreSQL's write-ahead log. The processor time is the Python process's. The script fails if ten
+times the turns cost over 12 times as much.
 """
 
 import base64
