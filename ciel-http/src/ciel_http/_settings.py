@@ -67,7 +67,16 @@ SecretHeaders = dict[
 
 
 class HttpSettings(ciel.Settings):
-    """Where the HTTP tools may go, what they send along, and their limits."""
+    """Where the HTTP tools may go, what they send along, and their limits.
+
+    Proxy variables and `.netrc` are ignored. TLS is verified with the system's certificates or
+    `SSL_CERT_FILE`. Behind a `proxy`, a name that does not resolve here is refused unless
+    `allow_private` is true.
+
+    Once a redirect leaves the origin, neither the secret headers nor the model's own are sent again
+    in that call. A redirect that would take an approved body or a changing method to another origin
+    is not followed. Cookies last for one call.
+    """
 
     allow_hosts: tuple[HostPattern, ...] | None = None
     """When given, only these."""

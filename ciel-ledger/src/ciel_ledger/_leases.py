@@ -1,4 +1,8 @@
-"""Renewing the short leases of this process's calls, model requests and refreshes."""
+"""Renewing the short leases of this process's calls, model requests and refreshes.
+
+A lease lasts for 5 seconds, and is renewed every second. A caller that finds one ended watches it
+for 2 more seconds, since its holder may only have been cut off from the database.
+"""
 
 from __future__ import annotations
 

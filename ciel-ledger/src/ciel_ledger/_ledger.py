@@ -71,6 +71,10 @@ class Ledger:
     It serves all tenants, threads and event loops at once, and connects on first use. In every
     method, `tenant_id=None` means the calls that were made without a tenant.
 
+    A new SQLite file is readable only by its owner. On PostgreSQL, the user must be allowed to
+    create tables, and a ledger opens up to 17 connections. Leases and expiry then go by the
+    database's clock, so the machines' clocks need not agree.
+
     Args:
         url: `sqlite:///PATH`, a `Path`, or `postgresql://USER:PASSWORD@HOST/DATABASE`.
         approval_ttl: How long after its request a call can be approved and started.
@@ -174,6 +178,10 @@ class Ledger:
 
         `arguments` are laid over the requested ones. Before the call runs, they are validated and
         meet policy again. Raises `UnknownApproval` or `ApprovalClosed`.
+
+        A masked value that you leave as it is keeps its real one. Middleware sees an edited call
+        twice: first as requested, with the result `in_progress`, and then as edited. If it refuses
+        the edit or changes an edited value, nothing runs and the approval is spent.
         """
         return self._run(tenant_id, _inbox.approve, id, tenant_id, by, arguments)
 
@@ -191,7 +199,12 @@ class Ledger:
     def deny(
         self, id: str, *, tenant_id: str | None = None, by: str, reason: str | None = None
     ) -> Approval:
-        """Refuse the call. The model reads the reason. Raises as `approve` does."""
+        """Refuse the call. The model reads the reason. Raises as `approve` does.
+
+        The reason is stored as it is given, without masking. A deferred call that is denied becomes
+        `outcome_unknown`. Outside a run and without an idempotency key, a denial stands until its
+        request would have expired.
+        """
         return self._run(tenant_id, _inbox.deny, id, tenant_id, by, reason)
 
     async def adeny(
@@ -235,6 +248,11 @@ class Ledger:
         """Supply the result of a call whose tool returned `ciel.Deferred`.
 
         `id` is the pending call's, or the tool's `ctx.idempotency_key`. Raises as `approve` does.
+
+        The result is JSON data of up to 10 MB, and the first one stands. It is masked and passes
+        middleware on its way to the model, but the inbox keeps it as it was supplied. Outside a
+        run, make the call again with the same `idempotency_key` to get it. If you gave none, the
+        key is in the first result's `metadata["idempotency_key"]`.
         """
         return self._run(tenant_id, _deferred.complete, id, tenant_id, output, error, by, self._ttl)
 
@@ -420,7 +438,15 @@ class Ledger:
         return self._aeach(tenant_id, _audit.pages(self._database, tenant_id, filters))
 
     def prune(self, *, older_than: timedelta, tenant_id: Tenants = ALL_TENANTS) -> int:
-        """Delete old records, except what a run or approval still needs. Returns how many."""
+        """Delete old records, except what a run or approval still needs. Returns how many.
+
+        It covers every tenant unless `tenant_id` names one. A conversation goes whole, once it has
+        not been used for that long and none of its runs is open. A run goes if it has ended, or if
+        it has lain still for `approval_ttl` with no open approval. Users' connections are never
+        pruned.
+
+        A pruned idempotency key counts as new, and pruned requests no longer count in `usage`.
+        """
         return sum(self._each(tenant_id, self._prune(older_than, tenant_id)))
 
     async def aprune(self, *, older_than: timedelta, tenant_id: Tenants = ALL_TENANTS) -> int:
@@ -430,7 +456,12 @@ class Ledger:
     def export(
         self, *, tenant_id: str | None, user: Users = _ALL_USERS
     ) -> Iterator[dict[str, Any]]:
-        """All that is stored for a tenant or one `user` of it, as JSON data with a `kind`."""
+        """All that is stored for a tenant or one `user` of it, as JSON data with a `kind`.
+
+        The kinds are `session`, `message`, `request`, `run`, `approval`, `sign_in`, `result`,
+        `call`, `connection` and `audit`. A connection comes without its tokens. `user=None` means
+        the records that have no user.
+        """
         return self._each(tenant_id, _export.pages(self._database, tenant_id, user))
 
     def aexport(
@@ -440,7 +471,13 @@ class Ledger:
         return self._aeach(tenant_id, _export.pages(self._database, tenant_id, user))
 
     def erase(self, *, tenant_id: str | None, user: Users = _ALL_USERS) -> int:
-        """Delete all that is stored for a tenant or one `user` of it. Returns how many records."""
+        """Delete all that is stored for a tenant or one `user` of it. Returns how many records.
+
+        Stop their traffic first, and call `Connections.disconnect_all`, since this cannot revoke
+        tokens. `user=None` means the records that have no user. On SQLite, the deleted text is
+        overwritten. Erasing a tenant resets its budgets, but erasing a user does not give the
+        tenant its budget back.
+        """
         return sum(self._each(tenant_id, self._erase(tenant_id, user)))
 
     async def aerase(self, *, tenant_id: str | None, user: Users = _ALL_USERS) -> int:

@@ -13,7 +13,11 @@ from ciel.runtime import ChatMessage, Usage
 
 
 class LedgerError(ciel.CielError):
-    """The ledger's database cannot be opened, read or written."""
+    """The ledger's database cannot be opened, read or written.
+
+    If a commit had already begun at the deadline, the message says that the change may have been
+    stored.
+    """
 
 
 class UnknownApproval(ciel.CielError, LookupError):
@@ -145,6 +149,11 @@ class FinishedSignIn:
 class AuditRecord(_Record):
     """One call.
 
+    The record is written as `in_progress` before the tool begins. If its process dies, it reads
+    `outcome_unknown` once the call's lease has ended. It holds the outcome as it left the
+    middleware, and the first 2,000 characters of an error. A call that waits leaves a record each
+    time that it is tried, and each nested call has its own.
+
     Attributes:
         outcome: `ok`, or the result's `error_kind`.
         replayed: The tool did not run for this call, which was told of an earlier one.
@@ -189,7 +198,16 @@ class Session(_Record):
 
 @attrs.frozen(kw_only=True, slots=False)
 class Message(ChatMessage):
-    """A message of a transcript. A tool message `is_open` until its call has a final result."""
+    """A message of a transcript. A tool message `is_open` until its call has a final result.
+
+    A chat window should know these keys of `extra`:
+
+    - `from_ciel`: No user wrote this `user` message, so hide it.
+    - `pending`: The call waits for the approvals with these ids.
+    - `error_kind`: The call did not succeed.
+    - `repeats_calls`: These calls only carry late results. It maps each id to that of the original
+      call.
+    """
 
     number: int
     run_id: str

@@ -65,7 +65,17 @@ _is_other_family = re.compile(
 
 
 class AnthropicProvider(RestProvider):
-    """Claude, and other servers of the Messages API."""
+    """Claude, and other servers of the Messages API.
+
+    The key is read from `ANTHROPIC_API_KEY` or `ANTHROPIC_AUTH_TOKEN`. `max_tokens` is 32,000 plus
+    the thinking budget by default. If it is over 21,333, the reply is streamed internally, since a
+    long silent connection may be dropped. On Bedrock, that needs `botocore`. `seed` is left out.
+
+    The prompt cache is on unless the option `cache_control` is false. From Claude 4.5 on, typed
+    answers use the API's own format if it can describe the type, and tools are deferred by default.
+    Every deferred tool is sent with each request, so that default ends at 2,000 tools or 2,000,000
+    characters.
+    """
 
     vendor = "anthropic"
     _package = SdkPackage(

@@ -60,7 +60,12 @@ _is_mistral_model = re.compile(r"(?i)(mi[sx]|pix|vox|(code|dev|magi|mini)s)tral"
 
 
 class OpenAICompatibleProvider(OpenAISdkProvider):
-    """Any server that speaks Chat Completions: Ollama, vLLM, llama.cpp, Groq, OpenRouter…"""
+    """Any server that speaks Chat Completions: Ollama, vLLM, llama.cpp, Groq, OpenRouter…
+
+    On vLLM and Ollama, a grammar for a typed answer silently rules out tool calls. So a server
+    other than OpenAI's or Azure's gets the answer's schema only in a request without tools, even if
+    it is a gateway to an OpenAI model. Otherwise the model answers through the tool `final_answer`.
+    """
 
     _path = "/chat/completions"
     _accumulator = ChunkAccumulator

@@ -104,7 +104,16 @@ def _merged(old: Json, new: Json) -> Json:
 
 
 class GeminiProvider(SdkProvider):
-    """Gemini, on Google's own API or on Vertex."""
+    """Gemini, on Google's own API or on Vertex.
+
+    Other options become fields of `GenerateContentConfig`. `http_options` is refused, because it
+    could send the key to another address, and `parallel_tool_calls` is left out. If a
+    `thinking_budget` would take all of `max_tokens`, it becomes half of that, provided that the
+    half is 512 or more.
+
+    From Gemini 3 on, typed answers use the API's own format beside tools, unless `tool_choice`
+    forces a call. Older models get that format only without tools. Only this provider takes video.
+    """
 
     vendor = "gcp.gemini"
     _package = SdkPackage(

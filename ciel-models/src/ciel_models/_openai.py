@@ -74,7 +74,16 @@ class _EventAccumulator:
 
 
 class OpenAIProvider(OpenAISdkProvider):
-    """OpenAI's models, and other servers of the Responses API."""
+    """OpenAI's models, and other servers of the Responses API.
+
+    Requests are sent with `store: false`. This API has no `stop`, so that option is refused, and
+    `seed` is left out.
+
+    Typed answers use strict mode on GPT-4o, o1 and later, if it can describe the type. A server
+    with its own `base_url`, Azure aside, gets a schema only in a request without tools. Tools are
+    deferred by default on GPT-5.4 and later, except nano, at `api.openai.com`. A detailed stream
+    asks a reasoning model for a summary of its reasoning.
+    """
 
     _path = "/responses"
     _accumulator = _EventAccumulator

@@ -26,6 +26,16 @@ class Sandbox:
 
     A command is a list of words, or else text that a shell runs without input.
 
+    On Linux, it needs x86-64 or ARM64. A command cannot use debuggers, nested namespaces, mounts,
+    keyrings, io_uring, System V IPC, pseudo-terminals or 32-bit programs. Landlock also goes
+    without `ps`, `setsid`, Unix sockets, extended attributes, inotify and `/dev/shm`, and allows
+    temporary files only in `$TMPDIR`. Under bubblewrap, `network` also opens the host's abstract
+    Unix sockets.
+
+    Run the host as an ordinary user. Under bubblewrap, root's commands can change the mode of
+    `/dev/null`, `/dev/zero` and `/dev/urandom`. They have no capabilities, so they cannot write in
+    a folder that belongs to another user.
+
     Args:
         backend: `auto` takes the first that works. `none` confines nothing.
         network: Whether it has the host's network.

@@ -14,7 +14,18 @@ _VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_
 
 
 class IsolationSettings(ciel.Settings):
-    """What an isolated toolset or MCP server may reach and use."""
+    """What an isolated toolset or MCP server may reach and use.
+
+    A path without `{tenant_id}` must exist. Of an editable install, a worker can read only the
+    packages and installed modules, without their dotfiles, `ciel*.toml`, SQLite files or keys. Each
+    thread reserves 2 MB of `memory_mb`. A worker that keeps a core busy only gets a lower priority.
+
+    The host checks arguments against the JSON Schema alone, so middleware and approvers see them as
+    JSON, without defaults. `ctx.metadata` holds only JSON. The toolset's `discover` cannot take a
+    connection, and a tool's return schema and `describe` are not passed on. If a worker cannot
+    answer an `approval` function, the call needs approval. If it cannot answer `available`, the
+    tool is hidden.
+    """
 
     sandbox: Literal["auto", "bubblewrap", "landlock", "sandbox-exec"] = "auto"
     network: bool = False

@@ -13,7 +13,18 @@ _VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_
 
 
 class ShellSettings(ciel.WorkspaceSettings):
-    """Where commands run, what they can reach, and how much they may use."""
+    """Where commands run, what they can reach, and how much they may use.
+
+    A command can read `/bin`, `/sbin`, `/lib`, `/lib64`, the standard folders of `/usr` except
+    `/usr/src`, and a few files of `/etc`. `network` adds the resolver's files and the CA
+    certificates. `root` may not lie inside a readable folder.
+
+    `env` overrides the default `PATH`, `HOME`, `TMPDIR`, `LANG`, `TZ` and `GIT_CONFIG_NOSYSTEM`.
+    For `git commit`, add `GIT_AUTHOR_NAME`, `GIT_COMMITTER_NAME` and `EMAIL`.
+
+    Disk space and CPU share are not limited, and a burst of processes can pass a limit between two
+    checks. For hard totals, give the host a disk quota and a cgroup.
+    """
 
     sandbox: Literal["auto", "bubblewrap", "landlock", "sandbox-exec", "none"] = "auto"
     network: bool = False

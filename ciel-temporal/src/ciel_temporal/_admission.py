@@ -3,6 +3,9 @@
 A tenant gets another slot only while it holds fewer than are free. One tenant can therefore take
 half of them, a second one half of the rest, and so on. A run that gets none leaves the worker at
 once, and is signalled when its tenant has room.
+
+A running activity is never interrupted to make room. So seven tenants that flood one after another
+fill 100 slots, and each doubling of `concurrency` makes room for one more such tenant.
 """
 
 from __future__ import annotations

@@ -119,6 +119,10 @@ class Client(Generic[Output]):
 
         `deps` is refused, since an object cannot reach the workers. Use a `ciel.Resource`.
         The runs of a remembered conversation are answered in the order in which they start.
+
+        The workflow's id is `ciel-RUN_ID`. It keeps this client's `attempts`, `heartbeat_seconds`,
+        `poll_seconds` and `calls_per_reply`. With tracing, this emits a short `invoke_agent` span,
+        which has neither the run's duration nor its tokens. The workers' spans are its children.
         """
         return run_sync(self.astart(prompt, output=output, **options))
 
@@ -150,6 +154,10 @@ class Client(Generic[Output]):
         Raises `RunFailed`, `RunCancelled` or `ciel.LimitExceeded` if it did not finish. After
         `timeout` seconds it raises `TimeoutError`, and the run goes on. `output` is the type to
         read the answer as, by default the one that the run was given.
+
+        If a toolset or the ledger holds the run up, this logs why and keeps waiting. `ledger.runs`
+        lists a failed or cancelled run as `running` or `waiting`, because it can still be resumed,
+        so ask here why it stopped.
         """
         return run_sync(self._result(run_id, tenant_id, timeout, past_approvals, output))
 
@@ -174,7 +182,11 @@ class Client(Generic[Output]):
         return await self._result(run_id, tenant_id, timeout, past_approvals, output)
 
     def cancel(self, run_id: str, *, tenant_id: str | None = None) -> None:
-        """Ask a run to stop, and deny what only it waits for. `result` tells how it ended."""
+        """Ask a run to stop, and deny what only it waits for. `result` tells how it ended.
+
+        An async tool is cancelled at its next heartbeat, but a plain function cannot be stopped. A
+        request that another run also waits for stays in the inbox.
+        """
         run_sync(self.acancel(run_id, tenant_id=tenant_id))
 
     async def acancel(self, run_id: str, *, tenant_id: str | None = None) -> None:

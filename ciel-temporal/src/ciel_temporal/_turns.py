@@ -2,6 +2,9 @@
 
 A run whose turn has not come leaves its activity at once. The worker then keeps the run's place,
 and signals it when its turn comes. If that worker dies, the run's own timer wakes it.
+
+A place lasts for 90 s after the start and after each step. If no worker gets to a run in that time,
+later messages may be answered before it or beside it. The transcript stays valid even then.
 """
 
 from __future__ import annotations

@@ -29,6 +29,10 @@ _log = logging.getLogger("ciel.temporal")
 class Worker:
     """Serves an agent's runs. Start as many as you like, on the same ledger.
 
+    Give every worker the same toolsets, queues, `[connections]`, `token_keys` and `[guard]`. If a
+    worker gets a call that its own config sends elsewhere, it fails the run without running the
+    tool. A call whose queue has no worker waits for one.
+
     Args:
         agent: An agent with a ledger. Its config's `[temporal]` names the server and the queues.
         queues: The task queues to serve; by default the main one. On any other, a worker only

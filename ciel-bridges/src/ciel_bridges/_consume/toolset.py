@@ -51,6 +51,16 @@ def mcp_toolset(name: str, **options: Unpack[ServerOptions]) -> ciel.Toolset:
 
     Each tenant gets one connection, which opens on first use and serves every event loop. While
     the server is down, its tools are missing and `Toolbox.faults` says why.
+
+    The model reads a result's text and media, and also its structured content unless the text says
+    the same. `data` is the structured content if the text is just its JSON. Otherwise `data` is the
+    text, and a result without media has its structure in `metadata["structured_content"]`.
+
+    The server's calls form one `serial` group. If the server is Ciel and waits for an approval of
+    its own, your run waits too, so resume it after that decision. Under `hide_errors`, the model
+    still reads a result with `isError`, because a server words it for the model.
+
+    A server that is idle for five minutes is stopped, and loses whatever it held in memory.
     """
 
     def error(problem: str, *keys: str) -> Exception:

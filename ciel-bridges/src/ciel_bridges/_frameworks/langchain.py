@@ -83,6 +83,10 @@ def for_langchain(
     `create_agent(middleware=[…])`, because only middleware can offer each run its own tools.
 
     With `pause=True`, a call that waits interrupts the graph, which needs a checkpointer.
+
+    Resume with `True`, `False`, `{"type": "approve"}` or `{"type": "reject", "message": "…"}`.
+    LangGraph stores any other value and then raises. To recover, resume with a valid value
+    directly, as in `Command(resume=True)`, and not with a mapping of ids.
     """
     adapter = Adapter(toolbox, tenant_id, user, session_id, roles, deps, pause)
     if callable(tenant_id) or callable(adapter.roles) or callable(deps):

@@ -41,6 +41,9 @@ def for_openai_agents(
     `tenants`, which by default are those in the config.
 
     With `pause=True`, a call that waits becomes one of the run's `interruptions`.
+
+    Building the list starts those tenants' MCP servers. It includes hidden tools, so do not show it
+    to users.
     """
     adapter = Adapter(toolbox, tenant_id, user, session_id, roles, deps, pause)
     distinct: dict[str, list[Tool]] = {}

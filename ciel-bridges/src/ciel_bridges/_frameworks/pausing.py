@@ -5,6 +5,10 @@
 2. Only the ledger can approve a call or end its wait for a sign-in. An approval in the framework
    means "ask the ledger again", because its saved state and its answers often come from a client.
 3. A rejection in the framework stands, and withdraws what the call has left in the inbox.
+
+Ciel does not hold the framework's state, so it cannot resume a run by itself. A run that is never
+resumed leaves its entry in the inbox until it expires. So does one whose caller loses access to the
+tool meanwhile, because the framework then does not pass the call to Ciel.
 """
 
 import hashlib

@@ -42,6 +42,15 @@ def mcp_app(
     With `[[mcp.tokens]]` or a `ciel_token_verifier` plugin, each request's bearer token names its
     tenant, user and roles. Without them, the app serves the caller that is given here, and only
     to clients on this machine. Tools get `deps` unless the token's `Caller` brings its own.
+
+    A session belongs to the tenant, user and roles that opened it. If a token's roles change, its
+    session answers 404, and the client must open a new one. Each request and stream holds a file
+    descriptor, so set `ulimit -n` to match the limits of `[mcp]`.
+
+    A return hint other than `str` or `None` becomes the tool's `outputSchema`, with a value that is
+    not an object under `result`. An error result's `_meta` has `ciel/error_kind`. For a call that
+    waits, it also has `ciel/approval_id`, or `ciel/sign_in_id` and `ciel/connection`, and
+    `ciel/pending` lists the nested calls that wait.
     """
     caller = ciel.Caller(tenant_id, user=user, roles=roles, deps=deps)
     return _App(toolbox, Authenticator(toolbox, caller), name, max_body_bytes)

@@ -1,4 +1,8 @@
-"""A llama.cpp server in a child process, where its logs and its crashes stay."""
+"""A llama.cpp server in a child process, where its logs and its crashes stay.
+
+It listens on a loopback port under a random key, without which only `/health` answers. Web pages
+are refused by CORS, and no proxy is used. After a crash, the next request starts it again.
+"""
 
 from __future__ import annotations
 

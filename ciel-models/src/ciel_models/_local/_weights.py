@@ -1,4 +1,8 @@
-"""From the name of a model to a GGUF file on this machine."""
+"""From the name of a model to a GGUF file on this machine.
+
+The default model's revision is pinned, and only its converted file is kept. If several processes
+fetch a model at once, one does the work, and the file appears only when it is whole.
+"""
 
 from __future__ import annotations
 
