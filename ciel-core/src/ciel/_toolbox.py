@@ -87,6 +87,11 @@ class Toolbox(PipelineOwner):
 
         The options fill the tool's `Context`. `on_progress(done, total, message)` hears its
         progress.
+
+        Every call with the same `idempotency_key` gets the first one's result from the ledger, with
+        `metadata["replayed"]`. The same key with another tool, arguments or user is denied. A call
+        that is cancelled while its tenant is still being looked up has no result, and observers do
+        not see it.
         """
         check_options("Toolbox.call", options, _CALL_OPTIONS)
         return run_sync(self.acall(name, arguments, **options))

@@ -42,6 +42,16 @@ def app(
 ) -> App:
     """Return an ASGI app that serves an agent at any mount path, without lifespan wiring.
 
+    Sending a message again with the same id and text gives the same answer, and resumes a run that
+    had failed. Attachments must be sent as data, since the server fetches no URL. A tool's progress
+    is the custom event `ciel.progress` in AG-UI, and the transient part `data-progress` in the AI
+    SDK. In that SDK, `part.approval.descriptor` describes an approval, and a message's
+    `metadata.ciel` has the `runId`, the `status` and all that is `pending`.
+
+    With tokens, a person pastes theirs into the console or opens `/sign-in?token=TOKEN`. The cookie
+    then holds it for 14 days. Without `public_url`, a sign-in to another service works only if the
+    request's host is loopback, or stands in `allowed_hosts` without a wildcard.
+
     Args:
         agent: An agent with a ledger.
         authenticate: A sync or async function from a Starlette request to a `ciel.Caller`, or to

@@ -59,6 +59,10 @@ _RESUME_OPTIONS = tuple(TypedResumeOptions.__annotations__)
 class Agent(Closable, Generic[Output]):
     """Lets a model call tools until it can answer. It serves all tenants and threads at once.
 
+    The sync methods work under gevent after `monkey.patch_all()`. They also work after the main
+    thread has returned, except on Python 3.12.0 to 3.12.2, which then start no thread. A forked
+    child starts with no calls in flight, and opens its own resources.
+
     Args:
         provider: What talks to the model, for every tenant.
         model: Without a provider, such as `"local"` or `"openai:NAME"`; a tenant's own model
@@ -164,6 +168,10 @@ class Agent(Closable, Generic[Output]):
         """Like `arun`, but yields the events of `ciel.events` as they happen.
 
         `detailed` adds `RunStarted`, `ReasoningDelta`, `ModelReplied` and `CallPending`.
+
+        Text is streamed before it is checked, so a stream also shows a call that was written as
+        text, each invalid typed answer, and reasoning that has no opening tag. An answer that is
+        given through `final_answer` sends no `TextDelta`.
         """
         check_options("Agent.astream", options, RUN_OPTIONS | {"detailed"})
         return events_of(lambda emit: self._driver.run(prompt, options, emit, detailed))
@@ -219,6 +227,10 @@ class Agent(Closable, Generic[Output]):
         It runs for the same caller, under its own guards and its parent's. `name` and
         `description` are required. The other options are those of `@ciel.tool`, and `timeout` is
         600 seconds by default.
+
+        If it fails or gives no answer, that is the tool's error, which is `outcome_unknown` if any
+        of its calls ran. If it reaches a limit that will renew, a stored parent run raises
+        `LimitExceeded`, and resuming that continues both.
         """
         if not options.get("name") or not options.get("description"):
             raise TypeError("Give as_tool a name= and a description=, by which a model chooses it.")

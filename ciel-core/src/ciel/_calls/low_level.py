@@ -88,7 +88,11 @@ def pipeline_of(owner: PipelineOwner) -> Pipeline:
 
 @public("ciel.runtime")
 class ToolProvider(PipelineOwner):
-    """A registry with everything that guards its tools. A dispatcher runs calls against it."""
+    """A registry with everything that guards its tools. A dispatcher runs calls against it.
+
+    A call without a tenant raises `TenantRequired`, unless `require_tenant_on_execution` is false.
+    Its `config` and `plugins` affect no other user of the registry.
+    """
 
     def __init__(
         self,
@@ -111,7 +115,11 @@ class ToolProvider(PipelineOwner):
 
 @public("ciel.runtime")
 class DefaultToolDispatcher:
-    """Runs calls against a `ToolProvider`. A name is looked up in `default_toolset` first."""
+    """Runs calls against a `ToolProvider`. A name is looked up in `default_toolset` first.
+
+    Two toolsets may have a tool of one name, but it is an error to list both or to call it
+    ambiguously.
+    """
 
     def __init__(self, provider: ToolProvider, *, default_toolset: str | None = None) -> None:
         self.provider = provider

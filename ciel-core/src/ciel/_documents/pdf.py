@@ -47,6 +47,10 @@ async def read_pdf_text(
     It starts at `offset`, which is an earlier `next_offset`, or else at `page`. Each page passes
     through `mask` before it is cut. An open file may have any size: only the converter reads it.
     The limits are those of `run_converter`, and an error is a `ToolError` worded for a model.
+
+    A form's filled fields follow their page's text. A table becomes lines of text, so its empty
+    cells are lost. Text in scans and pictures is not read, and a PDF that needs a password is
+    refused.
     """
     wrong = ToolError("In a PDF, `offset` must be a `next_offset`. To go to a page, give `page`.")
     if offset < 0:

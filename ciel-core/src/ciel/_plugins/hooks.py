@@ -31,7 +31,11 @@ def ciel_toolsets(config: Config) -> Iterable[Toolset] | None:
 
 @hookspec
 def ciel_tenant_source(config: Config) -> Callable[[str], Any] | None:
-    """Return `source(tenant_id)`, which gives a table like `[tenants.ID]`, or None."""
+    """Return `source(tenant_id)`, which gives a table like `[tenants.ID]`, or None.
+
+    A tenant under `[tenants]` comes first, then the sources in order, and then `[tenants."*"]`. A
+    sync source runs in a thread. If it raises or takes over 30 s, the call raises.
+    """
 
 
 @hookspec
@@ -61,12 +65,24 @@ def ciel_known_targets(config: Config) -> Callable[..., Any] | None:
 
 @hookspec
 def ciel_model_middleware(config: Config) -> Callable[..., Any] | None:
-    """Return `async middleware(request, ctx, proceed)`, which wraps every model request."""
+    """Return `async middleware(request, ctx, proceed)`, which wraps every model request.
+
+    `request.replace` changes that request, and not the run's history. The agent's own retries
+    happen inside `proceed`, and an exception from the middleware ends the run. A full name such as
+    `"anthropic:NAME"` goes to that vendor, unless the agent has a fixed `provider`.
+    """
 
 
 @hookspec
 def ciel_middleware(config: Config) -> Callable[..., Any] | None:
-    """Return `async middleware(call, proceed)`, which wraps every valid call."""
+    """Return `async middleware(call, proceed)`, which wraps every valid call.
+
+    `proceed` runs at most once. Changed arguments are validated again, and approval sees those. If
+    middleware raises or returns None before `proceed`, the call is `denied`, and only a
+    `ToolError`'s message reaches the model. A stored result passes through the middleware again
+    when it is replayed. The same middleware cannot change it a second time, but can withhold it
+    with a `ToolError`.
+    """
 
 
 @hookspec
@@ -108,7 +124,7 @@ def ciel_provider(
 
 @hookspec
 def ciel_token_verifier(config: Config) -> Callable[[str], Any] | None:
-    """Return `verifier(token)`, which tells an MCP server whose bearer token it is."""
+    """Return `verifier(token)`, which gives the `Caller` of a bearer token, or None."""
 
 
 @hookspec

@@ -66,6 +66,9 @@ class Tool:
     `callable_(arguments)` may be sync or async, and also gets `tool_call_id`, `tenant_id` and
     `context` if it names them. `toolset` is the one that defines the tool and owns its settings.
 
+    An unknown top-level argument is refused if the schema has `properties` and no
+    `additionalProperties`. The schema's defaults are not filled in.
+
     Attributes:
         full_schema: Returns the schema to validate against, if `spec.parameters` is a shortened
             one for the model. It is asked at the first call.

@@ -122,6 +122,9 @@ class Context(Generic[Deps]):
         """Mask a secret from now on, wherever it appears in this tenant's results and logs.
 
         The value is text or a pydantic `SecretStr`, such as a token that the tool has fetched.
+
+        It is kept in this process's memory, among at least the tenant's latest 1,000. What was
+        stored earlier, such as the call's own arguments, stays as it is.
         """
         if not isinstance(value, str) and not hasattr(value, "get_secret_value"):
             raise TypeError(f"A secret is text or a SecretStr, not {type(value).__name__}.")
@@ -146,6 +149,9 @@ class Context(Generic[Deps]):
         If that call has to wait for approval, this tool is stopped, and starts again when the
         run is resumed. Its earlier calls then get their recorded results. They are matched by
         their arguments, so give a `key` to a call whose arguments may differ the next time.
+
+        `serial` groups do not order nested calls. If this tool is retried, its earlier calls get
+        their earlier results, failures too, so give a flaky nested tool `retries` of its own.
         """
         return self._nested_caller().wait_for(self.acall(name, arguments, key=key))
 

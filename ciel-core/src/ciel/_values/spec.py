@@ -11,7 +11,11 @@ from ciel._values.schema import Schema, object_schema
 @public("ciel.runtime")
 @attrs.frozen
 class ToolSpec:
-    """A tool's name, its description and the JSON Schema of its arguments."""
+    """A tool's name, its description and the JSON Schema of its arguments.
+
+    `parameters` may be bare properties, and may use the type names `dict`, `list`, `tuple`, `str`,
+    `int`, `float`, `bool` and `any`. A `$ref` is never fetched.
+    """
 
     name: str = attrs.field()
     description: str = ""
