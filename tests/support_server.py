@@ -158,7 +158,7 @@ class Tokens:
         return verify
 
 
-def agent_in(folder, *, server=(), tools=(), sets=(), plugins=(), **config):
+def agent_in(folder, *, server=(), tools=(), sets=(), plugins=(), open_deps=None, **config):
     """The desk's agent. Its ledger is in the folder, unless `ledger` says otherwise."""
     tables = {
         "ledger": {"url": f"sqlite:///{folder}/ciel.db"},
@@ -172,6 +172,7 @@ def agent_in(folder, *, server=(), tools=(), sets=(), plugins=(), **config):
         config=tables | config,
         plugins=[Tokens(), *plugins],
         model_retries=0,
+        open_deps=open_deps,
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from accounts import SignedIn
+from accounts import SignedIn, owner_of, token_for
 from database import Order, Ticket, new_session
 from fastapi import APIRouter, Body, HTTPException, Request
 from fastapi.responses import RedirectResponse
@@ -16,8 +16,8 @@ router = APIRouter()
 @router.get("/sign-in")
 def sign_in(token: str) -> RedirectResponse:
     """Follow the link that the user was sent."""
-    response = RedirectResponse("/assistant/")
-    response.set_cookie("session", token, httponly=True)
+    caller, response = owner_of(token, "link"), RedirectResponse("/assistant/chat")
+    response.set_cookie("session", token_for(caller.tenant_id, caller.user), httponly=True)
     return response
 
 

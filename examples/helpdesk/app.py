@@ -45,7 +45,7 @@ class Shops:
             "model": {"api_key": shop.model_key},
             "limits": {"usd_per_month": shop.usd_per_month},
             "guard": {"known": [f"*@{shop.mail_domain}"]},
-            "mcp": {"faq": shop.faq_url and {"url": shop.faq_url, "prefix": "faq_"}},
+            "mcp": {"faq": {"url": shop.faq_url, "prefix": "faq_"}} if shop.faq_url else {},
         }
 
     def token_of(self, request: TokenRequest) -> str | None:
@@ -54,59 +54,50 @@ class Shops:
         return accounts.token_for(request.context.tenant_id, request.context.user)
 
 
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with app.state.assistant, app.state.triager, app.state.chat.lifespan():
+        yield
+
+
 def create_app(provider: ChatProvider | None = None) -> FastAPI:
     """Build the app. A test passes a scripted `provider` in place of the shops' models."""
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with toolbox, researcher, assistant, app.state.triager, chat.lifespan():
-            yield
-
     connect()
     app = FastAPI(title="Helpdesk", lifespan=lifespan)
     app.include_router(api.router)
 
-    toolbox = ciel.Toolbox(
-        tools=[tools.refund_order, tools.send_email],
-        toolsets=[openapi_toolset("shop", app=app, tags=["assistant"], connection="helpdesk")],
-        config=Path(__file__).with_name("ciel.toml"),
-        plugins=[Shops()],
-    )
     researcher = ciel.Agent(
-        provider=provider,
-        toolbox=toolbox,
-        allowed_tools=["faq_*"],
+        allowed_tools=["faq_*"],  # It borrows these, and the shop's model, from the assistant.
         instructions="Answer from the shop's FAQ.",
         options={"tool_choice": "required"},  # It must look the answer up first.
     )
     ask_faq = researcher.as_tool(name="ask_faq", description="Ask about the shop's policies.")
-    toolbox.registry.register_tool("agents", ask_faq)
-    assistant = ciel.Agent(
+    app.state.assistant = assistant = ciel.Agent(
         provider=provider,
-        toolbox=toolbox,
+        tools=[tools.refund_order, tools.send_email, ask_faq],
+        toolsets=[openapi_toolset("shop", app=app, tags=["assistant"], connection="helpdesk")],
         allowed_tools=[
             "get_order",
-            "list_tickets",
             "refund_order",
+            "list_tickets",
             "send_email",
-            "shipping_*",
+            "shipping_price",
             "ask_faq",
         ],
+        open_deps=lambda caller: new_session(),  # Ciel closes it when the run ends or waits.
         context_tokens=12_000,
+        config=Path(__file__).with_name("ciel.toml"),
+        plugins=[Shops()],
     )
     app.state.triager = ciel.Agent(
         provider=provider,
-        toolbox=toolbox,
+        toolbox=assistant.toolbox,
         allowed_tools=[],
         instructions="Choose the team for the customer's message, and say whether it is urgent.",
         output=Triage,
     )
-
-    chat = ciel_server.app(
-        assistant,
-        authenticate=accounts.authenticate,
-        restore=accounts.with_current_roles,
-        open_deps=lambda caller: new_session(),
+    app.state.chat = ciel_server.app(
+        assistant, authenticate=accounts.authenticate, restore=accounts.with_current_roles
     )
-    app.mount("/assistant", chat)
+    app.mount("/assistant", app.state.chat)
     return app

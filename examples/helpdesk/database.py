@@ -59,6 +59,5 @@ class OutgoingEmail(Table):
 
 
 def connect() -> None:
-    engine = create_engine(os.environ.get("DATABASE_URL", "sqlite:///helpdesk.db"))
-    Table.metadata.create_all(engine)
-    new_session.configure(bind=engine)
+    url = os.environ.get("DATABASE_URL", "sqlite:///helpdesk.db")
+    new_session.configure(bind=create_engine(url))

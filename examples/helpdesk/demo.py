@@ -5,12 +5,14 @@ the port. Everything is kept in helpdesk.db, so it is still there after a restar
 """
 
 import os
+import secrets
 import sys
+from pathlib import Path
 
 import uvicorn
 from accounts import token_for
 from app import create_app
-from database import Order, Shop, Ticket, User, new_session
+from database import Order, Shop, Table, Ticket, User, new_session
 from fastapi import FastAPI
 
 import ciel
@@ -39,6 +41,7 @@ def faq_servers() -> FastAPI:
 
 def add_shops(faq_url: str) -> None:
     with new_session.begin() as db:
+        Table.metadata.create_all(db.connection())
         for name, facts in SHOPS.items():
             if shop := db.get(Shop, name):
                 shop.faq_url = f"{faq_url}/{name}/"  # The port may have changed.
@@ -69,7 +72,7 @@ def print_links(port: int) -> None:
             ("customer@home.example", "localhost"),
             (f"manager@{shop}.example", "127.0.0.1"),
         ]:
-            link = f"http://{host}:{port}/sign-in?token={token_for(shop, email)}"
+            link = f"http://{host}:{port}/sign-in?token={token_for(shop, email, 'link')}"
             print(f"  {shop:7}{email.partition('@')[0]:9} {link}")
     print("\nAs the customer, start a new chat for each of these:\n")
     print("  What is the status of order 1042?")
@@ -85,6 +88,11 @@ def print_links(port: int) -> None:
 def main() -> None:
     port = int(os.environ.get("PORT", "8000"))
     os.environ["ALLOW_PRIVATE_FAQ"] = "true"
+    key = Path("helpdesk.db.key")  # With the same key, people stay signed in after a restart.
+    if not key.exists():
+        key.touch(0o600)
+        key.write_text(secrets.token_hex())
+    os.environ.setdefault("SECRET_KEY", key.read_text())
     # A missing key or the first download then shows here, and not in the chat.
     print("Trying the model…", flush=True)
     with ciel.Agent(model=os.environ.get("MODEL", "local")) as first_try:

@@ -39,6 +39,7 @@ def faq_url():
 def shops(tmp_path, monkeypatch, faq_url):
     monkeypatch.setenv("DATABASE_URL", f"sqlite:///{tmp_path}/helpdesk.db")
     monkeypatch.setenv("ALLOW_PRIVATE_FAQ", "true")
+    monkeypatch.setenv("SECRET_KEY", "a key for the tests")
     connect()
     demo.add_shops(faq_url)
 
@@ -102,7 +103,9 @@ def test_a_link_signs_a_user_in_to_the_console():
     with helpdesk() as client:
         assert client.get("/assistant/api/me").status_code == 401
         assert client.get("/sign-in?token=forged").status_code == 401
-        assert CUSTOMER[1] in client.get(f"/sign-in?token={token_for(*CUSTOMER)}").text
+        link = token_for(*CUSTOMER, "link")
+        assert client.get("/orders/1042", headers={"Authorization": link}).status_code == 401
+        assert CUSTOMER[1] in client.get(f"/sign-in?token={link}").text
 
 
 def test_the_chat_streams_and_remembers_for_each_shop():
@@ -156,8 +159,10 @@ def test_the_sub_agent_reads_the_shops_own_mcp_server(person, days):
 @pytest.mark.parametrize("has_server", [False, True])
 def test_a_shop_without_a_working_faq_still_has_its_other_tools(has_server, faq_url):
     change(Shop, "acme", faq_url=f"{faq_url}/missing/" if has_server else None)
-    with helpdesk(tool_call("get_order", order_id=1042), "There.") as client:
-        chat(client, CUSTOMER, "Where is order 1042?")
+    calls = [tool_call("ask_faq", prompt="Returns?"), tool_call("get_order", order_id=1042)]
+    with helpdesk(calls, "There.") as client:
+        chat(client, CUSTOMER, "Can I return order 1042?")
+        assert "none of its tools" in client.model.requests[-1].messages[-2].content
         assert "kettle" in last_result(client)
 
 

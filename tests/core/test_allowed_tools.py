@@ -69,9 +69,9 @@ def test_a_nested_call_is_limited_too(toolbox):
     assert agent.run("Go.").tool_results[0].data == ["unknown_tool", ["relay"]]
 
 
-@pytest.mark.parametrize(("first", "second"), [(["crm_*"], None), (None, ["crm_*"])])
-def test_a_resumed_run_is_limited_by_both_agents(toolbox, first, second):
-    waiting = agent_on(toolbox, first, tool_call("crm_delete"))[0].run("Go.")
+@pytest.mark.parametrize("second", [None, [], ["pay"]])
+def test_a_run_keeps_its_list_whichever_agent_resumes_it(toolbox, second):
+    waiting = agent_on(toolbox, ["crm_*"], tool_call("crm_delete"))[0].run("Go.")
     toolbox.plugins.ask_one("ciel_run_store").approve(waiting.pending[0].id, by="manager")
     agent, _ = agent_on(toolbox, second, tool_call("pay"), "Done.")
     results = agent.resume(waiting.run_id).tool_results
@@ -79,11 +79,12 @@ def test_a_resumed_run_is_limited_by_both_agents(toolbox, first, second):
 
 
 @pytest.mark.anyio
-async def test_an_empty_list_survives_storage(toolbox):
-    state = await agent_on(toolbox, [])[0].steps.start("Go.")
+@pytest.mark.parametrize(("client", "worker"), [([], None), (None, [])])
+async def test_the_list_of_a_client_or_else_of_its_worker_holds(toolbox, client, worker):
+    state = await agent_on(toolbox, client)[0].steps.start("Go.")
     stored = RunState.from_json(state.to_json())
     assert stored.info == state.info
-    steps = agent_on(toolbox, None, tool_call("pay"))[0].steps
+    steps = agent_on(toolbox, worker, tool_call("pay"))[0].steps
     asked = advance(stored, await steps.ask(stored))
     assert (await steps.call(asked, [0]))[0].error_kind == "unknown_tool"
 
@@ -95,6 +96,63 @@ def test_a_sub_agent_on_the_same_toolbox_has_its_own_list(toolbox):
     assert agent.run("Go.").tool_results[0].text == "It is paid."
     assert (offered(outer), offered(inner)) == (["payer"], ["pay"])
     assert inner.requests[-1].messages[-1].content == "Paid."
+
+
+def payer(*allowed_tools, **options):
+    return ciel.Agent(allowed_tools=allowed_tools, **options).as_tool(
+        name="payer", description="Pays."
+    )
+
+
+def test_a_sub_agent_without_a_toolbox_borrows_the_parents_tools_model_and_policy(tmp_path):
+    model = ScriptedProvider(
+        tool_call("payer", prompt="Pay."), tool_call("pay"), "It is paid.", "Done."
+    )
+    asked = []
+
+    class Vendor:
+        @ciel.hookimpl
+        def ciel_provider(self, api_key):
+            asked.append(api_key)
+            return model
+
+    tenants = {"acme": {"model": {"api_key": "acmes-key"}}}
+    config = {
+        "ledger": {"url": tmp_path / "ciel.db"},
+        "approval": ["payer", "pay"],
+        "tenants": tenants,
+    }
+    tools = [pay, crm_find, payer("pay", options={"temperature": 0})]
+    with ciel.Agent(
+        model="own:big", tools=tools, allowed_tools=["payer"], config=config, plugins=[Vendor()]
+    ) as agent:
+        ledger = agent.toolbox.plugins.ask_one("ciel_run_store")
+        run = agent.run("Go.", tenant_id="acme")
+        for name in ("payer", "pay"):
+            assert [call.tool for call in run.pending] == [name]
+            ledger.approve(run.pending[0].id, tenant_id="acme", by="manager")
+            run = agent.resume(run.run_id, tenant_id="acme")
+    assert (run.status, run.tool_results[0].text) == ("done", "It is paid.")
+    inner = model.requests[1]
+    assert ([t.name for t in inner.tools], inner.model, inner.options) == (
+        ["pay"],
+        "big",
+        {"temperature": 0},
+    )
+    assert asked == [None, "acmes-key"]
+
+
+def test_a_borrowing_sub_agent_may_have_its_own_model_also_outside_a_run():
+    tool = payer(
+        "pay", provider=ScriptedProvider(tool_call("pay"), lambda r: r.messages[-1].content)
+    )
+    assert ciel.Toolbox(tools=[pay, tool]).call("payer", {"prompt": "Pay."}).text == "Paid."
+
+
+def test_a_sub_agent_that_has_none_of_its_tools_fails_without_asking_its_model():
+    model = ScriptedProvider(tool_call("payer", prompt="Export."), "Sorry.")
+    response = ciel.Agent(provider=model, tools=[crm_export, payer("crm_export")]).run("Go.")
+    assert "none of its tools is available" in response.tool_results[0].error
 
 
 def test_search_finds_only_allowed_tools():

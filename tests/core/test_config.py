@@ -108,13 +108,15 @@ def test_a_variable_may_have_a_default(monkeypatch, value, read):
     assert model.requests[0].messages[0].content == f"{read} ${{X:-y}}"
 
 
-def test_an_empty_column_in_a_tenants_table_inherits_or_leaves_out(tmp_path):
+@pytest.mark.parametrize(
+    "limits", [None, {"tokens_per_day": None, "per_user": {"usd_per_day": None}}]
+)
+def test_an_empty_column_in_a_tenants_table_inherits_or_leaves_out(tmp_path, limits):
     keys = []
 
     class Host:
         @ciel.hookimpl
         def ciel_tenant_source(self):
-            limits = {"tokens_per_day": None, "per_user": {"usd_per_day": None}}
             return lambda _: {"model": {"api_key": None}, "limits": limits, "mcp": {"faq": None}}
 
         @ciel.hookimpl

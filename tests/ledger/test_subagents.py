@@ -51,6 +51,7 @@ def test_its_approval_and_usage_rise_and_it_goes_on_where_it_stood(ledger, url, 
         assert (run.pending[0].id, run.usage.input_tokens) == (approval.id, 11)
         assert team.agent.resume(run.run_id, tenant_id="acme").usage.input_tokens == 11
         ledger.approve(approval.id, tenant_id="acme", by="mia")
+        assert [due.run_id for due in ledger.take_due_runs()] == [run.run_id]
         done = team.agent.resume(run.run_id, tenant_id="acme", roles=["clerk"], deps="desk")
     assert (done.tool_results[0].text, done.usage.input_tokens) == ("Refunded.", 112)
     assert team.refunds == [("A1", "acme", "ana", {"clerk"}, "desk")]

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 from fastapi import BackgroundTasks, FastAPI, Request
+from fastapi.middleware.httpsredirect import HTTPSRedirectMiddleware
 from fastapi.responses import StreamingResponse
 
 import ciel
@@ -32,6 +33,8 @@ def call(app, arguments=None, **keys):
 
 
 def test_the_app_gets_the_request_as_from_a_stranger_with_the_users_token(app):
+    app.add_middleware(HTTPSRedirectMiddleware)
+
     @app.post("/notes/{name}", operation_id="op")
     async def note(name: str, page: int, body: dict[str, int], request: Request):
         user = request.headers["authorization"].rpartition("-")[2]

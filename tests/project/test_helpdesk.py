@@ -57,8 +57,10 @@ def demo(programs, folder, **variables):
             while not is_listening(port):  # The first start may download the model.
                 with pytest.raises(subprocess.TimeoutExpired):
                     pytest.fail(f"It exited with {server.wait(0.2)}: {log.read_text()}")
-            links = re.findall(r"(\w+) +(\w+) +http\S+token=(\S+)", log.read_text())
-            yield {(shop, who): Person(http, url, token) for shop, who, token in links}
+            people = {}
+            for shop, who, link in re.findall(r"(\w+) +(\w+) +(http\S+)", log.read_text()):
+                people[shop, who] = Person(http, url, http.get(link).cookies["session"])
+            yield people
         finally:
             server.kill()
             server.wait()

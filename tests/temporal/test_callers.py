@@ -124,3 +124,20 @@ async def test_instructions_and_model_middleware_apply_to_every_request(build, s
         run = await client.arun(plan(("whoami", {})), tenant_id="acme", user="ana", roles=["clerk"])
     expected = ("You help ana, a clerk.\n\nBe brief.\n\nBe kind.", {"run": run.run_id})
     assert [(each.messages[0].content, each.options) for each in model.requests] == [expected] * 2
+
+
+async def test_a_worker_opens_deps_and_keeps_to_the_allowed_tools(build, serving):
+    @ciel.tool
+    def session(ctx: ciel.Context) -> str:
+        """Name the session."""
+        return ctx.deps
+
+    agent, client, _ = build(
+        tools=[session, whoami],
+        allowed_tools=["session"],
+        open_deps=lambda caller: f"session of {caller.user}",
+    )
+    async with serving(agent):
+        response = await client.arun(plan([("session", {}), ("whoami", {})]), user="ana")
+    assert response.tool_results[0].text == "session of ana"
+    assert response.tool_results[1].error_kind == "unknown_tool"

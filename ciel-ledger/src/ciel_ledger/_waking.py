@@ -110,7 +110,8 @@ def take_due(
         for tenant_id, run_id in dict.fromkeys(tx.sql.execute(query, {"now": tx.now}).all()):
             this = {"tenant": tenant_id, "run": run_id}
             row = tx.sql.execute(_listings.RUNS.where(of_run(runs)), this).first()
-            is_open = row is not None and row.status in (None, "waiting")
+            # A sub-agent's run goes on only through its parent, which is due as well.
+            is_open = row is not None and row.status in (None, "waiting") and not row.parent_run_id
             later = {"wake_at": tx.now + lease if is_open else None}
             tx.sql.execute(_SET.where(approvals.c.wake_at <= tx.now), this | later)
             if row and is_open:

@@ -67,7 +67,7 @@ def openapi_toolset(name: str, *, app: Any = None, **keys: Unpack[ApiOptions]) -
             if not (describe := getattr(app, "openapi", None)):
                 raise error("it has no method openapi(), so give its description as spec=.", "app")
             keys["spec"] = describe()
-        keys.setdefault("base_url", "http://localhost")
+        keys.setdefault("base_url", "https://localhost")  # An app may redirect plain HTTP away.
     api = read_table(OperatorApi, keys, error)
     if problem := missing_file(api, Path.cwd()):
         raise error(problem, "spec")

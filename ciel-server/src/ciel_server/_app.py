@@ -20,7 +20,6 @@ from ciel_server._http import endpoints
 from ciel_server._http.authentication import HostFunction, TokenSignIn
 from ciel_server._http.protection import Protected, is_callback
 from ciel_server._pages import Pages
-from ciel_server._runs.deps import DepsOpener, OpenDeps
 from ciel_server._service import Service, ledger_of
 from ciel_server._signals import draining_first
 
@@ -37,7 +36,6 @@ def app(
     *,
     authenticate: Authenticate | None = None,
     restore: Restore | None = None,
-    open_deps: OpenDeps | None = None,
     temporal: Any = None,
 ) -> App:
     """Return an ASGI app that serves an agent at any mount path, without lifespan wiring.
@@ -59,20 +57,17 @@ def app(
         restore: A sync or async function that is asked before a run is resumed after a decision.
             It gets the requester as stored, and returns that user's `Caller` of today, with roles
             and `deps`. If it returns None, the run does not go on.
-        open_deps: A function of the `Caller` that gives a run's `deps`, such as a database
-            session. It may be a generator or return a context manager, sync or async. The value is
-            opened when the run starts or is resumed, and closed when it ends or waits.
         temporal: A `ciel_temporal.Client`, to hand the runs to workers. A `[temporal]` table in
             the config has the same effect.
     """
     ledger_of(agent)
     if authenticate is not None:
-        return App(agent, HostFunction(authenticate, "authenticate"), restore, open_deps, temporal)
+        return App(agent, HostFunction(authenticate, "authenticate"), restore, temporal)
     if not (tokens := BearerTokens(agent.toolbox)).are_set_up:
         raise ciel.ConfigError(
             "Nobody could sign in. Pass authenticate=, or add [[mcp.tokens]] to the config."
         )
-    return App(agent, TokenSignIn(tokens.verify), restore, open_deps, temporal)
+    return App(agent, TokenSignIn(tokens.verify), restore, temporal)
 
 
 class App:
@@ -85,7 +80,6 @@ class App:
         _agent: ciel.Agent,
         _authenticate: Any,
         _restore: Restore | None,
-        _open_deps: OpenDeps | None,
         _temporal: Any,
     ) -> None:
         restore = None if _restore is None else HostFunction(_restore, "restore")
@@ -95,12 +89,7 @@ class App:
                 "On Temporal the workers resume runs, so restore= would never be asked. "
                 "Change a waiting run's roles with Client.resume(roles=)."
             )
-        if _open_deps and temporal:
-            raise ciel.ConfigError(
-                "On Temporal the workers run the tools, so open_deps= cannot reach them. "
-                "Give each tool its connections as a ciel.Resource."
-            )
-        service = Service(_agent, _authenticate, restore, DepsOpener(_open_deps), temporal)
+        service = Service(_agent, _authenticate, restore, temporal)
         routes = [*endpoints.routes(service, ENDPOINTS), *_console.routes(Pages(service))]
         self._service = service
         self._router = Router(routes, redirect_slashes=False, lifespan=self.lifespan)

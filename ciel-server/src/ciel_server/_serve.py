@@ -14,7 +14,6 @@ from ciel_server._access import APPROVER, AUDITOR, SELF
 from ciel_server._app import App, Authenticate, Restore, app
 from ciel_server._http.authentication import TokenSignIn
 from ciel_server._refusals import log
-from ciel_server._runs.deps import OpenDeps
 from ciel_server._service import ledger_of
 from ciel_server._settings import Settings
 
@@ -29,7 +28,6 @@ def serve(
     port: int = 8000,
     authenticate: Authenticate | None = None,
     restore: Restore | None = None,
-    open_deps: OpenDeps | None = None,
     temporal: Any = None,
     tenant_id: str | None = None,
     user: str | None = None,
@@ -48,13 +46,7 @@ def serve(
                 "Authentication is set up, so each request names its own tenant, user and roles. "
                 "Name none of them here."
             )
-        served = app(
-            agent,
-            authenticate=authenticate,
-            restore=restore,
-            open_deps=open_deps,
-            temporal=temporal,
-        )
+        served = app(agent, authenticate=authenticate, restore=restore, temporal=temporal)
     elif not is_loopback(host):
         raise ciel.ConfigError(
             f"Without authentication, the server does not listen on {host!r}. "
@@ -66,7 +58,7 @@ def serve(
         roles = {APPROVER, AUDITOR, *named} if roles is None else roles
         caller = ciel.Caller(tenant_id, user=user or LOCAL_USER, roles=roles)
         token = secrets.token_hex(24)
-        served = App(agent, _only(token, caller), restore, open_deps, temporal)
+        served = App(agent, _only(token, caller), restore, temporal)
         link = f"/sign-in?token={token}"
     _warn_of_unmatched_rules(agent.toolbox, settings)
 

@@ -13,7 +13,6 @@ from ciel_server._http.authentication import HostFunction, TokenSignIn
 from ciel_server._http.limits import Limiter
 from ciel_server._runs.changes import Changes
 from ciel_server._runs.decisions import Decisions
-from ciel_server._runs.deps import DepsOpener
 from ciel_server._runs.requesters import Requesters
 from ciel_server._runs.resumer import Resumer
 from ciel_server._runs.runner import Runner
@@ -32,11 +31,10 @@ class Service:
         agent: ciel.Agent,
         authenticate: HostFunction | TokenSignIn,
         restore: HostFunction | None,
-        deps: DepsOpener,
         temporal: TemporalRuns | None,
     ) -> None:
+        self.agent = agent
         self.toolbox = agent.toolbox
-        self.allowed_tools = agent.allowed_tools
         self.ledger = ledger = ledger_of(agent)
         self.settings = settings = agent.toolbox.config.read("server", Settings)
         self.sign_in = authenticate if isinstance(authenticate, TokenSignIn) else None
@@ -44,7 +42,6 @@ class Service:
         self.limiter = Limiter(settings.limits)
         self.changes = changes = Changes(ledger, self.approvers)
         self.transcript = transcript = Transcript(ledger, temporal)
-        self.deps = deps
         self._authenticate = authenticate
         self._requesters = requesters = Requesters(restore)
         self.runner = Runner(
@@ -53,7 +50,6 @@ class Service:
             transcript,
             changes,
             requesters,
-            deps,
             self.limiter,
             temporal,
             settings.max_turns,

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from typing_extensions import TypeForm
 
+from ciel._agent.deps import DepsOpener, OpenDeps
 from ciel._agent.driver import Driver, events_of
 from ciel._agent.events import Event
 from ciel._agent.history import Prompt
@@ -24,6 +25,7 @@ from ciel._agent.steps import StepRunner
 from ciel._agent.subagents import agent_tool
 from ciel._aio.background import run_sync
 from ciel._calls.low_level import Closable, pipeline_of
+from ciel._calls.scope import CallerOptions
 from ciel._config.config import parsed
 from ciel._config.layer import ModelChoice
 from ciel._toolbox import Toolbox, ToolboxOptions
@@ -37,7 +39,7 @@ T = TypeVar("T")
 
 _AGENT_OPTIONS = (
     *("provider", "model", "instructions", "options", "max_tools", "model_retries", "toolbox"),
-    *("remember", "context_tokens", "output", "allowed_tools"),
+    *("remember", "context_tokens", "output", "allowed_tools", "open_deps"),
     *ToolboxOptions.__annotations__,
 )
 
@@ -79,7 +81,12 @@ class Agent(Closable, Generic[Output]):
         toolbox: The tools. Or else give the options of `Toolbox`, such as `tools=`. Several
             agents may share one, and with it the tenants, their models and the ledger.
         allowed_tools: The names or patterns of the only tools that this agent may use. By default
-            it may use all of its caller's.
+            it may use all of its caller's. An agent that has this and no toolbox of its own is
+            meant for `as_tool`: it borrows its parent's toolbox and model.
+        open_deps: A function of the `Caller` that gives each run its `deps`, such as a database
+            session. It may be a generator or return a context manager, sync or async. The value is
+            opened when the run starts or is resumed. It is closed when the run has ended or waits,
+            and its tools have stopped.
     """
 
     def __init__(
@@ -96,6 +103,7 @@ class Agent(Closable, Generic[Output]):
         model_retries: int = 2,
         toolbox: Toolbox | None = None,
         allowed_tools: Iterable[str] | None = None,
+        open_deps: OpenDeps | None = None,
         **toolbox_options: Unpack[ToolboxOptions],
     ) -> None:
         check_options("Agent", toolbox_options, _AGENT_OPTIONS)
@@ -106,11 +114,12 @@ class Agent(Closable, Generic[Output]):
             instructions=instructions,
             context_tokens=context_tokens,
             allowed_tools=allowed_tools,
+            borrows_toolbox=allowed_tools is not None and not (toolbox or toolbox_options),
+            deps_opener=None if open_deps is None else DepsOpener(open_deps),
             max_tools=max_tools,
             remember=remember,
             output=None if output is None else format_of_type(output),
         )
-        self.allowed_tools = settings.allowed_tools
         self.toolbox = toolbox or Toolbox(**toolbox_options)
         self._owns_toolbox = toolbox is None
         plugins, pipeline = self.toolbox.plugins, pipeline_of(self.toolbox)
@@ -119,7 +128,7 @@ class Agent(Closable, Generic[Output]):
             ModelChoice(model, options=dict(options or {})),
         )
         self._models = Models(plugins, common, provider, asked, max(model_retries, 0))
-        if model or not pipeline.tenants.is_declared:
+        if model or not (pipeline.tenants.is_declared or settings.borrows_toolbox):
             self._models.check_default()
         conversations = plugins.ask_one("ciel_conversation_store")
         self._runner = StepRunner(pipeline, conversations, self._models, settings)
@@ -220,6 +229,15 @@ class Agent(Closable, Generic[Output]):
         check_options("Agent.astream_resume", options, (*_RESUME_OPTIONS, "detailed"))
         given = {**options, "output": output}
         return events_of(lambda emit: self._driver.resume(run_id, given, emit, detailed))
+
+    def tools(self, **caller: Unpack[CallerOptions]) -> list[Tool]:
+        """Return those of a caller's tools that this agent may use."""
+        return run_sync(self.atools(**caller))
+
+    async def atools(self, **caller: Unpack[CallerOptions]) -> list[Tool]:
+        """The async version of `tools`."""
+        check_options("Agent.tools", caller, CallerOptions.__annotations__)
+        return await self._runner.tools(await self._runner.pipeline.open_scope(caller))
 
     def as_tool(self, *, max_turns: int = 10, **options: Unpack[ToolOptions]) -> Tool:
         """Return this agent as a tool of another, which gives it a `prompt`.

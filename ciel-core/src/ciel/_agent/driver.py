@@ -37,14 +37,15 @@ class Driver:
     ) -> AgentResponse:
         scope = await self._pipeline.open_scope(options)
         scope.emit, scope.is_detailed = emit, detailed
-        state = await self._steps.start(scope, prompt, options)
-        with telemetry.run_span(scope, None) as span:
-            state = traced(state, span)
-            if self._store:
-                await self._store.save(state, expected_version=None)
-            if emit and detailed:
-                emit(RunStarted(state.info.run_id, state.info.session_id))
-            return await self._drive(scope, state, span)
+        async with self._steps.open_deps(scope):
+            state = await self._steps.start(scope, prompt, options)
+            with telemetry.run_span(scope, None) as span:
+                state = traced(state, span)
+                if self._store:
+                    await self._store.save(state, expected_version=None)
+                if emit and detailed:
+                    emit(RunStarted(state.info.run_id, state.info.session_id))
+                return await self._drive(scope, state, span)
 
     async def resume(
         self, run_id: str, options: Any, emit: Emit | None = None, detailed: bool = False
@@ -62,8 +63,9 @@ class Driver:
         scope.emit, scope.is_detailed, scope.output = emit, detailed, output or scope.output
         if emit and detailed:
             emit(RunStarted(run_id, state.info.session_id, resumed=True))
-        with telemetry.run_span(scope, state.info.traceparent) as span:
-            return await self._drive(scope, state, span)
+        async with self._steps.open_deps(scope):
+            with telemetry.run_span(scope, state.info.traceparent) as span:
+                return await self._drive(scope, state, span)
 
     async def run_inner(
         self, scope: Scope, run_id: str, prompt: str, max_turns: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import functools
 import inspect
 import random
@@ -86,6 +87,17 @@ class Models:
         """Build the default model, so that a mistake shows now and not in the first run."""
         if self._fixed is None:
             self._build(self._asked.over(self._common.model_choice()))
+
+    def under(self, parent: Models) -> Models:
+        """Return these models for a sub-agent that has its parent's, unless it names its own."""
+        if self._fixed:
+            return self
+        inner = copy.copy(parent)  # The parent owns the providers, and closes them.
+        inner._asked = asked = self._asked.over(ModelChoice(parent._asked.name))
+        inner._retries = self._retries
+        if parent._fixed:
+            inner._fixed = parent._fixed._replace(name=asked.name, options=asked.options or {})
+        return inner
 
     def take_built(self) -> list[ChatProvider]:
         """Return the providers that were built here, for their owner to close."""
@@ -192,7 +204,7 @@ class Models:
         return self._fixed or self._build(self._choice_of(tenant))
 
     def _choice_of(self, tenant: Tenant) -> ModelChoice:
-        choice = self._asked.over(self._common.model_choice())
+        choice = self._asked.over(tenant.layers[0].model_choice())
         for layer in tenant.layers[1:]:
             choice = layer.model_choice().over(choice)
         return choice

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from ciel._agent.deps import DepsOpener
 from ciel._agent.history import History
 from ciel._agent.output import OutputFormat
 from ciel._calls.scope import ScopeOptions
@@ -50,6 +51,8 @@ class AgentSettings:
     instructions: Instructions = attrs.field()
     context_tokens: int | None = attrs.field()
     allowed_tools: tuple[str, ...] | None = attrs.field(converter=read_allowed_tools)
+    borrows_toolbox: bool
+    deps_opener: DepsOpener | None
     max_tools: int
     remember: bool
     output: OutputFormat | None

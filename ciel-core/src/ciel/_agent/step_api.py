@@ -36,7 +36,8 @@ class Steps:
         """The first state of a run. An unknown tenant, or one with broken settings, raises."""
         check_options("Steps.start", options, RUN_OPTIONS)
         scope = await self._runner.pipeline.open_scope(options)
-        state = await self._runner.start(scope, prompt, options)
+        async with self._runner.open_deps(scope):
+            state = await self._runner.start(scope, prompt, options)
         with telemetry.run_span(scope, None) as span:
             return traced(state, span)
 
@@ -44,9 +45,9 @@ class Steps:
         self, state: RunState, *, emit: Emit | None = None, deps: Any = None
     ) -> ChatResponse:
         """Do an `AskModel` step. With `emit`, the reply is streamed."""
-        scope = await self._runner.open_scope(state.info, deps)
+        scope = await self._runner.open_worker_scope(state.info, deps)
         scope.emit = emit
-        async with self._runner.turn(state, keep=True):
+        async with self._runner.turn(state, keep=True), self._runner.open_deps(scope):
             with telemetry.within_run(state.info.traceparent):
                 return await self._runner.ask(scope, state)
 
@@ -60,9 +61,9 @@ class Steps:
     ) -> dict[int, ToolResult]:
         """Do a `RunCalls` step, or a part of one."""
         results: dict[int, ToolResult] = {}
-        scope = await self._runner.open_scope(state.info, deps)
+        scope = await self._runner.open_worker_scope(state.info, deps)
         scope.emit = emit
-        async with self._runner.turn(state, keep=True):
+        async with self._runner.turn(state, keep=True), self._runner.open_deps(scope):
             with telemetry.within_run(state.info.traceparent):
                 await self._runner.call(scope, state, positions, results)
         return results

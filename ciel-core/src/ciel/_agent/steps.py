@@ -34,6 +34,7 @@ from ciel._calls.pipeline import Pipeline
 from ciel._calls.scope import CallRecord, Scope
 from ciel._calls.telemetry import ProgressRelay
 from ciel._tenants.catalog import ToolView, likely_meant, matches
+from ciel._tools.tool import Tool
 from ciel._values.chat import CALLS_PER_REPLY, ChatMessage, ToolCall
 from ciel._values.errors import BadRequestError, ConfigError, ContextTooLongError, LimitExceeded
 from ciel._values.names import new_id
@@ -45,6 +46,7 @@ INSTRUCTIONS_SECONDS = 60
 
 _LARGE_PROMPT_TOKENS = 500
 _NOT_STORED = Conversation()
+_NOTHING_TO_OPEN = contextlib.nullcontext()
 _NO_MESSAGES: tuple[ChatMessage, ...] = ()
 
 _log = logging.getLogger("ciel")
@@ -67,15 +69,36 @@ class StepRunner:
         self._settings = settings
         self._instruction_threads = Slots(pipeline.limits.calls_per_tenant)
         self._selection = ToolSelection(settings.max_tools, pipeline.ranker)
-        self._has_checked_allowed_tools = False
+        self._checked_entries: set[str] = set()  # Each sub-agent's copy shares it.
         if settings.remember:
             self.conversations()
 
-    def under(self, outer: Pipeline) -> StepRunner:
+    def under(self, outer: Pipeline, outer_models: Models | None) -> StepRunner:
         """Return these steps for a sub-agent, whose call came through that pipeline."""
         inner = copy.copy(self)
-        inner.pipeline = self.pipeline.under(outer)
+        if self._settings.borrows_toolbox:
+            inner.pipeline = outer
+            inner._selection = ToolSelection(self._settings.max_tools, outer.ranker)
+            inner._models = self._models.under(outer_models) if outer_models else self._models
+        else:
+            inner.pipeline = self.pipeline.under(outer)
         return inner
+
+    def open_deps(self, scope: Scope) -> AbstractAsyncContextManager[None]:
+        """Within this block, the scope has the `deps` that the agent's `open_deps` gives."""
+        opener = self._settings.deps_opener
+        return opener.opened_for(scope) if opener else _NOTHING_TO_OPEN
+
+    async def tools(self, scope: Scope) -> list[Tool]:
+        """Return the tools that a new run of this caller could use."""
+        scope.allowed_tools = self._settings.allowed_tools
+        async with self.open_deps(scope):
+            return list((await scope.visible_tools()).described_tools)
+
+    async def lacks_its_tools(self, scope: Scope) -> bool:
+        """Tell whether `allowed_tools` names tools, and the caller has none of them."""
+        scope.allowed_tools = self._settings.allowed_tools
+        return bool(scope.allowed_tools) and not (await scope.visible_tools()).tools
 
     def conversations(self) -> ConversationStore:
         if self._conversations is None:
@@ -104,10 +127,9 @@ class StepRunner:
             scope.run_id = run_id
         kind, scope.hide_errors = options.get("output"), bool(options.get("hide_errors"))
         scope.output = self._settings.output if kind is None else format_of_type(kind)
-        if (allowed_tools := self._settings.allowed_tools) is not None:
-            scope.allow_lists = (allowed_tools,)
-            if not self._has_checked_allowed_tools:
-                self._warn_of_typos(allowed_tools, scope.tenant.catalog.offered)
+        scope.allowed_tools = allowed_tools = self._settings.allowed_tools
+        if allowed_tools and not self._checked_entries:
+            self._warn_of_typos(allowed_tools, scope.tenant.catalog.offered)
         messages = conversation(options.get("history") or (), prompt, scope.mask)
         if self._settings.context_tokens:
             _check_prompt_fits(messages[-1], self._settings.context_tokens)
@@ -134,7 +156,7 @@ class StepRunner:
 
     def _warn_of_typos(self, allowed_tools: Sequence[str], offered: set[str]) -> None:
         """An entry that matches nothing is no error, since another tenant may have its tool."""
-        self._has_checked_allowed_tools = True
+        self._checked_entries.update(allowed_tools)
         for entry in allowed_tools:
             is_matched = any(matches(name, entry) for name in offered)
             if not is_matched and (meant := likely_meant(entry, offered)):
@@ -162,8 +184,14 @@ class StepRunner:
             tenant, info.user, info.roles, deps, info.session_id, info.metadata, info.run_id
         )
         scope.output, scope.hide_errors = self.output_of(info), info.hide_errors
-        lists = {info.allowed_tools, self._settings.allowed_tools}
-        scope.allow_lists = tuple([patterns for patterns in lists if patterns is not None])
+        scope.allowed_tools = info.allowed_tools
+        return scope
+
+    async def open_worker_scope(self, info: RunInfo, deps: Any) -> Scope:
+        """Like `open_scope`, but this agent's `allowed_tools` hold if the run has none."""
+        scope = await self.open_scope(info, deps)
+        if scope.allowed_tools is None:
+            scope.allowed_tools = self._settings.allowed_tools
         return scope
 
     def output_of(self, info: RunInfo) -> OutputFormat | None:
@@ -286,6 +314,7 @@ class StepRunner:
     ) -> None:
         """Run open calls, and put their results in `results`, even if it is cancelled."""
         await scope.refresh(self.pipeline.tenants)
+        scope.models = self._models
         scope.user_messages = functools.partial(self._user_messages, state)
         calls, emit, view = state.calls, scope.emit, None
         if emit or any(map(self._selection.may_be_search, calls)):

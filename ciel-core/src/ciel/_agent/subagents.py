@@ -6,6 +6,7 @@
 3. Its run is stored under an id that is made from the call's key. When its parent is resumed, it
    goes on from where it stood, and its model is not asked the same again.
 4. Its usage, its pending calls and the events of its calls rise to the parent. Its text does not.
+5. If it has `allowed_tools` and no toolbox of its own, it borrows its parent's toolbox and model.
 """
 
 from __future__ import annotations
@@ -81,9 +82,13 @@ async def _run(own: StepRunner, nested: NestedCalls, prompt: str, max_turns: int
     run_id = "sub_" + digest_of([parent.key, parent.scope.user])[:32]
     nested.begin_sub_run()
     try:
-        runner = own.under(nested.pipeline)
+        runner = own.under(nested.pipeline, parent.scope.models)
         scope = await _inner_scope(runner, nested)
-        response = await Driver(runner).run_inner(scope, run_id, prompt, max_turns)
+        async with runner.open_deps(scope):
+            # Without its tools, a model would make its answer up. A resumed call waits for them.
+            if not parent.has_waited and await runner.lacks_its_tools(scope):
+                raise ToolError("none of its tools is available")
+            response = await Driver(runner).run_inner(scope, run_id, prompt, max_turns)
     except BaseException as error:
         if isinstance(so_far := getattr(error, "run", None), AgentResponse):
             parent.add_usage(run_id, so_far.usage)
@@ -111,6 +116,7 @@ async def _inner_scope(runner: StepRunner, nested: NestedCalls) -> Scope:
         tenant, outer.user, outer.roles, outer.deps, outer.session_id, outer.metadata, outer.run_id
     )
     scope.outer, scope.outer_tenants = outer, nested.pipeline.tenants
+    scope.attempts = outer.attempts
     scope.outer_approver = nested.pipeline.approver
     scope.parent_key, scope.adopt = parent.key, nested.adopt
     if outer.emit:

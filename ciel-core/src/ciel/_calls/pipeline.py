@@ -289,7 +289,7 @@ class Pipeline:
             tool = catalog.find(record.name)
         if tool is None or not catalog.allows(tool, record.scope.roles):
             return None
-        if record.scope.allow_lists and not record.scope.agent_may_use(tool):
+        if not record.scope.agent_may_use(tool):
             return None
         return record.scope.as_outer_policies_allow(tool) if record.scope.outer else tool
 

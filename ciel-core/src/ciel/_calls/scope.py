@@ -15,7 +15,7 @@ import attrs
 from ciel._aio.slots import Slots
 from ciel._calls.approval import Approver
 from ciel._config.limits import Limits, tightest
-from ciel._tenants.catalog import AllowLists, Catalog, ToolView, is_on_every_list
+from ciel._tenants.catalog import Catalog, ToolView, matches_any
 from ciel._tenants.resolver import TenantResolver
 from ciel._tenants.tenant import Tenant
 from ciel._tools.tool import Call, Tool, binding_of
@@ -62,7 +62,9 @@ class Scope:
     emit: Callable[[Any], None] | None = None  # It gets the events, if the run is streamed.
     is_detailed = False
     hide_errors = False
-    allow_lists: AllowLists = ()
+    allowed_tools: tuple[str, ...] | None = None
+    attempts: list[RunningTool] | None = None  # They are noted if its `deps` must be closed.
+    models: Any = None  # A sub-agent that borrows the toolbox asks these too.
     output: Any = None  # This is the format of its answer, if that is typed.
     user_messages: Callable[[], Awaitable[list[str]]] | None = None  # The guard trusts these.
 
@@ -126,7 +128,7 @@ class Scope:
         )
 
     def agent_may_use(self, tool: Tool) -> bool:
-        return is_on_every_list(tool.name, self.allow_lists)
+        return self.allowed_tools is None or matches_any(tool.name, self.allowed_tools)
 
     def as_outer_policies_allow(self, tool: Tool) -> Tool | None:
         """Return a sub-agent's tool as the toolboxes above it allow it, or None if they do not."""
@@ -141,8 +143,8 @@ class Scope:
         return tool
 
     def _narrowed(self, view: ToolView) -> ToolView:
-        if self.allow_lists:
-            view = view.narrowed_to(self.allow_lists)
+        if self.allowed_tools is not None:
+            view = view.narrowed_to(self.allowed_tools)
         if self.outer is None:
             return view
         return ToolView(view.catalog, list(filter(self.as_outer_policies_allow, view.tools)))

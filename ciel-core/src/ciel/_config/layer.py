@@ -148,7 +148,7 @@ class ConfigLayer:
         hide_errors = written.get("hide_errors")
         if not isinstance(hide_errors, bool | None):
             raise location.error("expected true or false, without quotes.", "hide_errors")
-        guard = written.get("guard")
+        guard, limits = written.get("guard"), written.get("limits")
         tables = {key: value for key, value in written.items() if key not in KEYS}
 
         def copied(text: str, _: Location) -> str:
@@ -166,7 +166,7 @@ class ConfigLayer:
             instructions=copied(instructions or "", location),
             hide_errors=hide_errors,
             limits=read_limits(
-                written.get("limits", {}), location / "limits", is_top_level=is_top_level
+                {} if limits is None else limits, location / "limits", is_top_level=is_top_level
             ),
             settings=_map_text(settings, location / "settings", copied),
             model=_map_text(model, location / "model", copied),

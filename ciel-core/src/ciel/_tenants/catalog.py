@@ -46,9 +46,6 @@ RANKER_SECONDS = 30
 
 _ranker_threads = Slots(16)
 
-# Each is the `allowed_tools` of an agent: the one that began a run, or the one that drives it.
-AllowLists = tuple[tuple[str, ...], ...]
-
 
 class Policy(NamedTuple):
     """What a tenant's layers say about tools. `roles` holds pairs of a role and a pattern."""
@@ -114,10 +111,6 @@ def matches(name: str, pattern: str) -> bool:
 
 def matches_any(name: str, patterns: Iterable[str]) -> bool:
     return any(matches(name, pattern) for pattern in patterns)
-
-
-def is_on_every_list(name: str, allow_lists: AllowLists) -> bool:
-    return all(matches_any(name, patterns) for patterns in allow_lists)
 
 
 class Catalog:
@@ -278,7 +271,7 @@ class ToolView:
         self.tools = tuple(tools)
         self.conditional = [tool for tool in tools if tool.available]
         self._members = set(tools)
-        self._narrowed: dict[AllowLists, ToolView] = {}
+        self._narrowed: dict[tuple[str, ...], ToolView] = {}
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self.find(name) is not None
@@ -312,12 +305,12 @@ class ToolView:
     def size(self) -> int:
         return sum(map(self.catalog.sizes.__getitem__, self.tools))
 
-    def narrowed_to(self, allow_lists: AllowLists) -> ToolView:
-        """Return this view with only the tools that are on each of the lists."""
-        if allow_lists not in self._narrowed:
-            tools = [tool for tool in self.tools if is_on_every_list(tool.name, allow_lists)]
-            self._narrowed[allow_lists] = ToolView(self.catalog, tools)
-        return self._narrowed[allow_lists]
+    def narrowed_to(self, patterns: tuple[str, ...]) -> ToolView:
+        """Return this view with only the tools that an agent's `allowed_tools` match."""
+        if patterns not in self._narrowed:
+            tools = [tool for tool in self.tools if matches_any(tool.name, patterns)]
+            self._narrowed[patterns] = ToolView(self.catalog, tools)
+        return self._narrowed[patterns]
 
     async def available_to(self, context: Context) -> ToolView:
         """Return this view without the tools whose `available` says no."""

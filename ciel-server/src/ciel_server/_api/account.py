@@ -1,8 +1,5 @@
 """The routes about the caller and the server: who am I, signing in, tools, and health."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
-
 from starlette.responses import RedirectResponse, Response
 
 import ciel
@@ -65,22 +62,15 @@ def describe_caller(service: Service, caller: ciel.Caller) -> shapes.Me:
 async def list_tools(exchange: Exchange) -> shapes.Tools:
     """List the tools that the caller may use, and the toolsets that are out of reach."""
     service, caller = exchange.service, exchange.caller
-    async with service.deps.open(caller) as deps:
-        tools = await service.toolbox.atools(
-            tenant_id=caller.tenant_id, user=caller.user, roles=caller.roles, deps=deps
-        )
-    if service.allowed_tools is not None:
-        tools = [tool for tool in tools if _is_listed(tool.name, service.allowed_tools)]
+    tools = await service.agent.atools(
+        tenant_id=caller.tenant_id, user=caller.user, roles=caller.roles, deps=caller.deps
+    )
     faults = await service.toolbox.afaults(tenant_id=caller.tenant_id, user=caller.user)
     return {
         "tools": [_tool_view(service, tool) for tool in tools],
         # A reason may quote an exception, so it stays in the log and in `ciel check`.
         "faults": [{"toolset": name, "reason": _OUT_OF_REACH} for name in faults],
     }
-
-
-def _is_listed(name: str, patterns: Sequence[str]) -> bool:
-    return name in patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _tool_view(service: Service, tool: Tool) -> shapes.Tool:

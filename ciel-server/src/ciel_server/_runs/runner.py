@@ -19,7 +19,6 @@ from ciel_ledger import Ledger, Run
 from ciel_server._http.limits import Limiter
 from ciel_server._refusals import STOPPED, Refusal, not_found, refusal_for
 from ciel_server._runs.changes import Changes
-from ciel_server._runs.deps import DepsOpener
 from ciel_server._runs.requesters import Requesters
 from ciel_server._runs.transcript import Transcript
 from ciel_server._runs.turn import METADATA_KEY, Conversation, Turn
@@ -80,7 +79,6 @@ class Runner:
     _transcript: Transcript
     _changes: Changes
     _requesters: Requesters
-    _deps: DepsOpener
     _limiter: Limiter
     _temporal: TemporalRuns | None
     _max_turns: int
@@ -201,6 +199,7 @@ class Runner:
             "tenant_id": caller.tenant_id,
             "user": caller.user,
             "roles": caller.roles,
+            "deps": caller.deps,
             "session_id": conversation[2],
             "metadata": {METADATA_KEY: note | {"has_deps": caller.deps is not None}},
             "max_turns": self._max_turns,
@@ -211,16 +210,13 @@ class Runner:
         prompt: Any = [message.text, *message.media] if message.media else message.text
         if self._temporal:
             with self._temporal.refusing_outages():
-                run_id = await self._temporal.client.astart(prompt, deps=caller.deps, **options)
+                run_id = await self._temporal.client.astart(prompt, **options)
             run = await self._ledger.arun(run_id, tenant_id=caller.tenant_id)
             job.turn = await self._transcript.stored(run)
             return
-        async with (
-            self._deps.open(caller) as deps,
-            contextlib.aclosing(
-                self._agent.astream(prompt, detailed=True, deps=deps, **options)
-            ) as run_events,
-        ):
+        async with contextlib.aclosing(
+            self._agent.astream(prompt, detailed=True, **options)
+        ) as run_events:
             started = await anext(run_events)
             assert isinstance(started, events.RunStarted)
             turn = Turn(
@@ -257,12 +253,15 @@ class Runner:
         return await self._requesters.of(state.info)
 
     async def _go_on(self, turn: Turn, caller: ciel.Caller) -> str:
-        async with self._deps.open(caller) as deps:
-            stream = self._agent.astream_resume(
-                turn.run_id, detailed=True, tenant_id=turn.tenant_id, roles=caller.roles, deps=deps
-            )
-            async with contextlib.aclosing(stream):
-                status = await self._relay(turn, stream)
+        stream = self._agent.astream_resume(
+            turn.run_id,
+            detailed=True,
+            tenant_id=turn.tenant_id,
+            roles=caller.roles,
+            deps=caller.deps,
+        )
+        async with contextlib.aclosing(stream):
+            status = await self._relay(turn, stream)
         # Another process may have taken some of the steps.
         if state := await self._ledger.load(turn.run_id, tenant_id=turn.tenant_id):
             turn.read(state)
