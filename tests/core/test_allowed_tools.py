@@ -149,6 +149,14 @@ def test_a_borrowing_sub_agent_may_have_its_own_model_also_outside_a_run():
     assert ciel.Toolbox(tools=[pay, tool]).call("payer", {"prompt": "Pay."}).text == "Paid."
 
 
+def test_a_borrowing_sub_agents_own_model_does_not_go_to_the_parents_provider(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9")
+    model = ScriptedProvider(tool_call("payer", prompt="Pay."), "Sorry.")
+    response = ciel.Agent(provider=model, tools=[pay, payer("pay", model="openai:m")]).run("Go.")
+    assert "OPENAI_API_KEY" in response.tool_results[0].error
+
+
 def test_a_sub_agent_that_has_none_of_its_tools_fails_without_asking_its_model():
     model = ScriptedProvider(tool_call("payer", prompt="Export."), "Sorry.")
     response = ciel.Agent(provider=model, tools=[crm_export, payer("crm_export")]).run("Go.")

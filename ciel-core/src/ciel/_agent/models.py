@@ -90,7 +90,7 @@ class Models:
 
     def under(self, parent: Models) -> Models:
         """Return these models for a sub-agent that has its parent's, unless it names its own."""
-        if self._fixed:
+        if self._fixed or (self._asked.name and parent._fixed):
             return self
         inner = copy.copy(parent)  # The parent owns the providers, and closes them.
         inner._asked = asked = self._asked.over(ModelChoice(parent._asked.name))
