@@ -157,10 +157,13 @@ def test_a_borrowing_sub_agents_own_model_does_not_go_to_the_parents_provider(mo
     assert "OPENAI_API_KEY" in response.tool_results[0].error
 
 
-def test_a_sub_agent_that_has_none_of_its_tools_fails_without_asking_its_model():
+def test_a_sub_agent_that_has_none_of_its_tools_fails_without_asking_its_model(caplog):
     model = ScriptedProvider(tool_call("payer", prompt="Export."), "Sorry.")
-    response = ciel.Agent(provider=model, tools=[crm_export, payer("crm_export")]).run("Go.")
+    response = ciel.Agent(
+        provider=model, tools=[crm_export, payer("crm_export", "crm_exprot")]
+    ).run("Go.")
     assert "none of its tools is available" in response.tool_results[0].error
+    assert "'crm_exprot' in allowed_tools matches no tool" in caplog.text
 
 
 def test_search_finds_only_allowed_tools():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 
 import pytest
@@ -82,6 +83,34 @@ async def test_it_closes_only_when_an_overdue_thread_has_ended(ending):
     may_end.set()
     await auntil(lambda: len(log) == 4)
     assert log == ["open", "debit", "credit", "close"]
+
+
+def test_it_stays_open_for_a_thread_that_outlives_the_event_loop():
+    log, may_end = [], threading.Event()
+
+    @ciel.tool(timeout=0.2)
+    def transfer() -> None:
+        """Move money."""
+        may_end.wait(30)
+        log.append("credit")
+
+    model = ScriptedProvider(tool_call(transfer), "Done.")
+    asyncio.run(ciel.Agent(provider=model, tools=[transfer], open_deps=opener(log)).arun("Go."))
+    may_end.set()
+    until(lambda: len(log) == 3)
+    assert log == ["open", "credit", "close"]
+
+
+def test_a_sync_generator_opens_and_closes_in_one_context(caplog):
+    current = contextvars.ContextVar("current")
+
+    def connect(caller):
+        with contextlib.ExitStack() as stack:
+            stack.callback(current.reset, current.set("session"))
+            yield "session"
+
+    assert ciel.Agent(provider=ScriptedProvider("Hi."), open_deps=connect).run("Go.").text == "Hi."
+    assert caplog.text == ""
 
 
 def test_a_failed_run_closes_it_without_a_rollback():

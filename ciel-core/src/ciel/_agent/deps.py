@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from ciel._aio import tasks
+from ciel._aio.background import run_in_background
 from ciel._aio.slots import Slots, call_in_slots
+from ciel._calls.attempt import GRACE_SECONDS
 from ciel._calls.scope import RunningTool, Scope
 from ciel._values.context import Caller
 from ciel._values.errors import log_failure
@@ -60,11 +63,16 @@ class DepsOpener:
         try:
             async with contextlib.AsyncExitStack() as exits:
                 tasks.resolve(opened, (await self._enter(scope, exits), None))
-                with contextlib.suppress(asyncio.CancelledError):  # The loop is ending.
+                try:
                     await has_left.wait()
                     # To close a session under an overdue thread could commit half of its work.
-                    for attempt in attempts:
-                        await _until_stopped(attempt)
+                    await _until_stopped(attempts)
+                except asyncio.CancelledError:  # The loop is ending, but threads outlive it.
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(_until_stopped(attempts), GRACE_SECONDS)
+                    if any(attempt.is_running() for attempt in attempts):
+                        in_use = exits.pop_all()
+                        _when_stopped(attempts, lambda: run_in_background(_close(in_use, scope)))
         except Exception as error:
             if opened.done():
                 log_failure("open_deps= failed.", error, scope.mask)
@@ -84,8 +92,9 @@ class DepsOpener:
             async with asyncio.timeout(2 * OPEN_SECONDS):
                 return await exits.enter_async_context(manager)
         if hasattr(manager, "__enter__"):
-            value = await call_in_slots(manager.__enter__, slots=opening)
-            leave = functools.partial(manager.__exit__, None, None, None)
+            variables = contextvars.copy_context()  # It may reset a variable that it has set.
+            value = await call_in_slots(variables.run, manager.__enter__, slots=opening)
+            leave = functools.partial(variables.run, manager.__exit__, None, None, None)
             exits.push_async_callback(call_in_slots, leave, slots=closing)
         return value
 
@@ -98,13 +107,22 @@ def _as_context_manager(value: Any) -> Any:
     return value
 
 
-async def _until_stopped(attempt: RunningTool) -> None:
-    if attempt.is_running():
-        loop = asyncio.get_running_loop()
-        stopped = loop.create_future()
+def _when_stopped(attempts: list[RunningTool], callback: Callable[[], object]) -> None:
+    if running := [attempt for attempt in attempts if attempt.is_running()]:
+        running[0].when_stopped(lambda: _when_stopped(running[1:], callback))
+    else:
+        callback()
 
-        def on_stop() -> None:
-            tasks.call_soon(loop, tasks.resolve, stopped)
 
-        attempt.when_stopped(on_stop)
-        await stopped
+async def _until_stopped(attempts: list[RunningTool]) -> None:
+    loop = asyncio.get_running_loop()
+    stopped = loop.create_future()
+    _when_stopped(attempts, lambda: tasks.call_soon(loop, tasks.resolve, stopped))
+    await stopped
+
+
+async def _close(exits: contextlib.AsyncExitStack, scope: Scope) -> None:
+    try:
+        await exits.aclose()
+    except Exception as error:
+        log_failure("open_deps= failed.", error, scope.mask)

@@ -91,13 +91,13 @@ class StepRunner:
 
     async def tools(self, scope: Scope) -> list[Tool]:
         """Return the tools that a new run of this caller could use."""
-        scope.allowed_tools = self._settings.allowed_tools
+        self._limit_tools(scope)
         async with self.open_deps(scope):
             return list((await scope.visible_tools()).described_tools)
 
     async def lacks_its_tools(self, scope: Scope) -> bool:
         """Tell whether `allowed_tools` names tools, and the caller has none of them."""
-        scope.allowed_tools = self._settings.allowed_tools
+        self._limit_tools(scope)
         return bool(scope.allowed_tools) and not (await scope.visible_tools()).tools
 
     def conversations(self) -> ConversationStore:
@@ -127,9 +127,7 @@ class StepRunner:
             scope.run_id = run_id
         kind, scope.hide_errors = options.get("output"), bool(options.get("hide_errors"))
         scope.output = self._settings.output if kind is None else format_of_type(kind)
-        scope.allowed_tools = allowed_tools = self._settings.allowed_tools
-        if allowed_tools and not self._checked_entries:
-            self._warn_of_typos(allowed_tools, scope.tenant.catalog.offered)
+        self._limit_tools(scope)
         messages = conversation(options.get("history") or (), prompt, scope.mask)
         if self._settings.context_tokens:
             _check_prompt_fits(messages[-1], self._settings.context_tokens)
@@ -146,13 +144,18 @@ class StepRunner:
             hide_errors=scope.hide_errors,
             output=scope.output and scope.output.stored,
             parent_run_id=(scope.run_id or scope.parent_key) if scope.outer else None,
-            allowed_tools=allowed_tools,
+            allowed_tools=scope.allowed_tools,
         )
         if self._selection.is_needed(scope):
             earlier = (await self.conversations().read(info)).messages if info.remember else ()
             suggested = await self._selection.suggest(scope, earlier + messages)
             info = attrs.evolve(info, suggested=suggested)
         return RunState(info, messages, faults=scope.tenant.faults())
+
+    def _limit_tools(self, scope: Scope) -> None:
+        scope.allowed_tools = self._settings.allowed_tools
+        if scope.allowed_tools and not self._checked_entries:
+            self._warn_of_typos(scope.allowed_tools, scope.tenant.catalog.offered)
 
     def _warn_of_typos(self, allowed_tools: Sequence[str], offered: set[str]) -> None:
         """An entry that matches nothing is no error, since another tenant may have its tool."""
