@@ -1,13 +1,12 @@
-"""A Markdown extension that makes the site read lists and tables as a git host does.
+"""A Markdown extension that makes the site read lists as a git host does.
 
-Python-Markdown wants four spaces inside a list item and a blank line before a list, and it keeps
-the backslash of `\\|` in a table's code. The pages follow CommonMark, so this rewrites them.
+Python-Markdown wants four spaces inside a list item and a blank line before a list. The pages
+follow CommonMark, so this rewrites them.
 """
 
 import re
 
 from markdown import Extension
-from markdown.postprocessors import Postprocessor
 from markdown.preprocessors import Preprocessor
 
 ITEM = re.compile(r" *(?:[-*]|\d+\.) +")
@@ -36,15 +35,9 @@ class Lists(Preprocessor):
         return rewritten
 
 
-class Pipes(Postprocessor):
-    def run(self, text):
-        return re.sub(r"(?s)<td.*?</td>", lambda cell: cell[0].replace("\\|", "|"), text)
-
-
 class CommonMark(Extension):
     def extendMarkdown(self, md):
         md.preprocessors.register(Lists(md), "lists", 40)  # It must run before fences are read.
-        md.postprocessors.register(Pipes(md), "pipes", 1)
 
 
 def makeExtension(**options):

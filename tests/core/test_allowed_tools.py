@@ -1,5 +1,7 @@
 """Agents that share a toolbox, each with a part of its tools."""
 
+from typing import Annotated
+
 import pytest
 
 import ciel
@@ -62,6 +64,23 @@ def test_other_tools_are_neither_offered_nor_run_nor_suggested(toolbox):
     assert [result.error_kind for result in results] == [*["unknown_tool"] * 3, None]
     assert "'pay'" not in results[1].error
     assert toolbox.call("pay").text == "Paid."
+
+
+def test_the_tool_that_signs_a_user_in_is_limited_too(tmp_path):
+    def discover(token: Annotated[str, ciel.Connection("crm")]):
+        return [crm_find]
+
+    class Vault:
+        @ciel.hookimpl
+        def ciel_connection_source(self):
+            return lambda request: None
+
+    config = {"ledger": {"url": tmp_path / "ciel.db"}}
+    crm = ciel.Toolset("crm", discover=discover)
+    with ciel.Toolbox(toolsets=[crm], plugins=[Vault()], config=config) as toolbox:
+        for allowed, kind in [(None, "sign_in_pending"), ([], "unknown_tool")]:
+            agent, _ = agent_on(toolbox, allowed, tool_call("connect_crm"), "Done.")
+            assert agent.run("Go.", user="ana").tool_results[0].error_kind == kind
 
 
 def test_a_nested_call_is_limited_too(toolbox):

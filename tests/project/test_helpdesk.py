@@ -6,6 +6,7 @@ import shutil
 import socket
 import sqlite3
 import subprocess
+import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -55,8 +56,8 @@ def demo(programs, folder, **variables):
         )
         try:
             while not is_listening(port):  # The first start may download the model.
-                with pytest.raises(subprocess.TimeoutExpired):
-                    pytest.fail(f"It exited with {server.wait(0.2)}: {log.read_text()}")
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.2)
             people = {}
             for shop, who, link in re.findall(r"(\w+) +(\w+) +(http\S+)", log.read_text()):
                 people[shop, who] = Person(http, url, http.get(link).cookies["session"])

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
-import functools
 import inspect
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -14,6 +12,7 @@ from ciel._aio import tasks
 from ciel._aio.background import run_in_background
 from ciel._aio.slots import Slots, call_in_slots
 from ciel._calls.attempt import GRACE_SECONDS
+from ciel._calls.injection import as_context_manager, enter_in_thread
 from ciel._calls.scope import RunningTool, Scope
 from ciel._values.context import Caller
 from ciel._values.errors import log_failure
@@ -87,24 +86,13 @@ class DepsOpener:
             value = await asyncio.wait_for(self._function(caller), 2 * OPEN_SECONDS)
         else:
             value = await call_in_slots(self._function, caller, slots=opening)
-        manager = _as_context_manager(value)
+        manager = as_context_manager(value)
         if hasattr(manager, "__aenter__"):
             async with asyncio.timeout(2 * OPEN_SECONDS):
                 return await exits.enter_async_context(manager)
         if hasattr(manager, "__enter__"):
-            variables = contextvars.copy_context()  # It may reset a variable that it has set.
-            value = await call_in_slots(variables.run, manager.__enter__, slots=opening)
-            leave = functools.partial(variables.run, manager.__exit__, None, None, None)
-            exits.push_async_callback(call_in_slots, leave, slots=closing)
+            return await enter_in_thread(manager, exits, opening, closing)
         return value
-
-
-def _as_context_manager(value: Any) -> Any:
-    if inspect.isasyncgen(value):
-        return contextlib.asynccontextmanager(lambda: value)()
-    if inspect.isgenerator(value):
-        return contextlib.contextmanager(lambda: value)()
-    return value
 
 
 def _when_stopped(attempts: list[RunningTool], callback: Callable[[], object]) -> None:

@@ -36,12 +36,13 @@ RUN_OPTIONS = frozenset(RunOptions.__annotations__)
 def read_allowed_tools(given: Iterable[str] | None) -> tuple[str, ...] | None:
     if given is None:
         return None
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (None,)
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(
-            f'allowed_tools= is a list of names or patterns, as in ["crm_*"], not {given!r:.100}.'
-        )
-    return tuple(map(str, names))
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        names = tuple(given)
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise TypeError(
+        f'allowed_tools= is a list of names or patterns, as in ["crm_*"], not {given!r:.100}.'
+    )
 
 
 @attrs.frozen(kw_only=True)

@@ -33,7 +33,7 @@ from ciel._calls.parallel import run_all, serial_batches
 from ciel._calls.pipeline import Pipeline
 from ciel._calls.scope import CallRecord, Scope
 from ciel._calls.telemetry import ProgressRelay
-from ciel._tenants.catalog import ToolView, likely_meant, matches
+from ciel._tenants.catalog import ToolView, meant_if_unmatched
 from ciel._tools.tool import Tool
 from ciel._values.chat import CALLS_PER_REPLY, ChatMessage, ToolCall
 from ciel._values.errors import BadRequestError, ConfigError, ContextTooLongError, LimitExceeded
@@ -69,7 +69,8 @@ class StepRunner:
         self._settings = settings
         self._instruction_threads = Slots(pipeline.limits.calls_per_tenant)
         self._selection = ToolSelection(settings.max_tools, pipeline.ranker)
-        self._checked_entries: set[str] = set()  # Each sub-agent's copy shares it.
+        # The copies that `under` makes share this list, so a typo is logged only once.
+        self._unchecked_entries = list(settings.allowed_tools or ())
         if settings.remember:
             self.conversations()
 
@@ -153,16 +154,15 @@ class StepRunner:
         return RunState(info, messages, faults=scope.tenant.faults())
 
     def _limit_tools(self, scope: Scope) -> None:
-        scope.allowed_tools = self._settings.allowed_tools
-        if scope.allowed_tools and not self._checked_entries:
-            self._warn_of_typos(scope.allowed_tools, scope.tenant.catalog.offered)
+        """Apply `allowed_tools` to a scope. The first time, warn of its likely typos.
 
-    def _warn_of_typos(self, allowed_tools: Sequence[str], offered: set[str]) -> None:
-        """An entry that matches nothing is no error, since another tenant may have its tool."""
-        self._checked_entries.update(allowed_tools)
-        for entry in allowed_tools:
-            is_matched = any(matches(name, entry) for name in offered)
-            if not is_matched and (meant := likely_meant(entry, offered)):
+        An entry that matches nothing is not an error, since another tenant may have its tool.
+        """
+        scope.allowed_tools = self._settings.allowed_tools
+        entries = self._unchecked_entries.copy()
+        self._unchecked_entries.clear()
+        for entry in entries:
+            if meant := meant_if_unmatched(entry, scope.tenant.catalog.offered):
                 _log.warning(
                     "%r in allowed_tools matches no tool. Did you mean %r?", entry, min(meant)
                 )

@@ -102,14 +102,14 @@ class Attempt:
     async def run(self) -> ToolResult:
         """Run the tool until it ends, its deadline passes or a nested call must wait."""
         loop = asyncio.get_running_loop()
-        if needs_task := self._binding.is_async or self._binding.injections:
-            self._work = tasks.start(self._keep_outcome(self._invoke), loop)
-        else:
-            self._start_thread(loop)
         if (attempts := self._record.scope.attempts) is not None:
             attempts.append(self)
-        if needs_task and not self._work.done():
-            await asyncio.sleep(0)  # A tool that ends in its first step needs no timer.
+        if self._binding.is_async or self._binding.injections:
+            self._work = tasks.start(self._keep_outcome(self._invoke), loop)
+            if not self._work.done():
+                await asyncio.sleep(0)  # A tool that ends in its first step needs no timer.
+        else:
+            self._start_thread(loop)
         if not self._work.done():
             wake = self._wake = loop.create_future()
             timer = loop.call_later(self._tool.timeout, tasks.resolve, wake)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import AsyncIterator, Mapping
@@ -165,15 +166,29 @@ async def _enter(
     opened: Any, stack: contextlib.AsyncExitStack, opening: Held, closing: Held
 ) -> Any:
     """Step into a generator, bare or under `contextmanager`. Any other value is the resource."""
-    if inspect.isasyncgen(opened):
-        return await stack.enter_async_context(contextlib.asynccontextmanager(lambda: opened)())
-    if isinstance(opened, contextlib.AsyncContextDecorator):
-        return await stack.enter_async_context(opened)  # type: ignore[arg-type]
-    manager: Any = opened
-    if inspect.isgenerator(opened):
-        manager = contextlib.contextmanager(lambda: opened)()
-    elif not isinstance(opened, contextlib.ContextDecorator):
-        return opened
-    value = await call_in_slots(manager.__enter__, slots=opening)
-    stack.push_async_callback(call_in_slots, manager.__exit__, None, None, None, slots=closing)
+    manager = as_context_manager(opened)
+    if isinstance(manager, contextlib.AsyncContextDecorator):
+        return await stack.enter_async_context(manager)  # type: ignore[arg-type]
+    if isinstance(manager, contextlib.ContextDecorator):
+        return await enter_in_thread(manager, stack, opening, closing)
+    return opened
+
+
+def as_context_manager(value: Any) -> Any:
+    """Wrap a generator, sync or async, as a context manager. Return any other value as it is."""
+    if inspect.isasyncgen(value):
+        return contextlib.asynccontextmanager(lambda: value)()
+    if inspect.isgenerator(value):
+        return contextlib.contextmanager(lambda: value)()
+    return value
+
+
+async def enter_in_thread(
+    manager: Any, stack: contextlib.AsyncExitStack, opening: Held, closing: Held
+) -> Any:
+    """Enter a sync context manager in a thread. The stack exits it in one, without an exception."""
+    variables = contextvars.copy_context()  # On exit, it may reset a variable that it has set.
+    value = await call_in_slots(variables.run, manager.__enter__, slots=opening)
+    leave = functools.partial(variables.run, manager.__exit__, None, None, None)
+    stack.push_async_callback(call_in_slots, leave, slots=closing)
     return value

@@ -84,12 +84,7 @@ class Policy(NamedTuple):
         During an outage, a typo cannot be told from the name of a missing tool, and must not
         leave the tool that it was meant for unguarded.
         """
-
-        def meant_by(entry: str) -> set[str]:
-            if any(matches(name, entry) for name in offered):
-                return set()
-            return likely_meant(entry, offered)
-
+        meant_by = functools.partial(meant_if_unmatched, offered=offered)
         roles = set(self.roles)
         for role, pattern in entries.roles:
             # A guess may restrict an open tool, but never opens a restricted one to another role.
@@ -97,6 +92,11 @@ class Policy(NamedTuple):
         deny = self.deny.union(*map(meant_by, entries.deny))
         approval = self.approval.union(*map(meant_by, entries.approval))
         return Policy(deny, approval, frozenset(roles), self.pinned)
+
+
+def meant_if_unmatched(entry: str, offered: set[str]) -> set[str]:
+    """Return the tools that an entry was likely meant for, unless it matches one as it is."""
+    return set() if any(matches(name, entry) for name in offered) else likely_meant(entry, offered)
 
 
 def likely_meant(entry: str, offered: set[str]) -> set[str]:
