@@ -30,7 +30,8 @@ class ScriptedProvider(ChatProvider):
     A reply is text, a `tool_call`, a list of those, a whole `ChatResponse`, an exception to
     raise, or a function from the request to any of these.
 
-    It has the price of the `model` that you name, which a budget in dollars needs.
+    A budget in dollars refuses a model without a price. To test one, pass the name of a priced
+    model as `model`.
     """
 
     def __init__(

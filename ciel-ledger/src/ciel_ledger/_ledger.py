@@ -440,10 +440,10 @@ class Ledger:
     def prune(self, *, older_than: timedelta, tenant_id: Tenants = ALL_TENANTS) -> int:
         """Delete old records, except what a run or approval still needs. Returns how many.
 
-        It covers every tenant unless `tenant_id` names one. A conversation goes whole, once it has
-        not been used for that long and none of its runs is open. A run goes if it has ended, or if
-        it has lain still for `approval_ttl` with no open approval. Users' connections are never
-        pruned.
+        It covers every tenant unless `tenant_id` names one. A conversation is deleted whole, once
+        it has not been used for that long and none of its runs is open. An old run is deleted if it
+        has ended, or if it has been idle for `approval_ttl` with no open approval. Users'
+        connections are never pruned.
 
         A pruned idempotency key counts as new, and pruned requests no longer count in `usage`.
         """

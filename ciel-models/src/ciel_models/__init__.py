@@ -13,8 +13,8 @@ The option `timeout` is a deadline for the whole reply, and keep-alive bytes do 
 After a refusal with a known cause, a request is sent at most 8 times within that deadline, and
 never again once some of its text has been streamed.
 
-A provider's `vendor` names it in spans, and its prices are looked up under that name. Ciel tells it
-from the host, and you can set it for a gateway.
+A provider's `vendor` names it in spans, and its prices are looked up under that name. Ciel derives
+it from the server's host name, and you can set it for a gateway.
 """
 
 from ciel_models._anthropic import AnthropicProvider

@@ -47,7 +47,7 @@ def openapi_toolset(name: str, *, app: Any = None, **keys: Unpack[ApiOptions]) -
 
     `spec` and `base_url` are required, unless `app` is given. That is an ASGI app of your own,
     which gets the calls in this process, through its middleware and its authentication. A FastAPI
-    app describes itself, with the routes that it has by now. Any other needs a `spec`.
+    app supplies its own description, so add its routes first. Any other app needs a `spec`.
 
     A tool is named after its `operationId`, or else its method and path. If two arguments share a
     name, the later one is renamed, as in `body_id`. A text field with `format: password`, or whose

@@ -81,13 +81,15 @@ class Agent(Closable, Generic[Output]):
         toolbox: The tools. Or else give the options of `Toolbox`, such as `tools=`. Several
             agents may share one, and with it the tenants, their models and the ledger.
         allowed_tools: The names or patterns of the only tools that this agent may use. By default
-            it may use all of its caller's. An agent that has this, and neither a toolbox nor any
-            of its options, is meant for `as_tool`: it borrows its parent's toolbox and model.
+            it may use all of its caller's tools. If you give no `toolbox` and no option of
+            `Toolbox`, the agent is a sub-agent for `as_tool`, and uses its parent's toolbox and
+            model.
         open_deps: A function of the `Caller` that gives each run its `deps`, such as a database
             session. It may be a generator or return a context manager, sync or async. The value is
             opened when the run starts or is resumed. It is closed when the run has ended or waits,
-            and its tools have stopped. The run's exception is not raised inside it, and an error
-            in closing it is only logged. A `deps=` of the run reaches it as `caller.deps`.
+            and its tools have stopped. It is closed without an exception even if the run has
+            failed, and an error in closing it is only logged. If the run was given `deps=`, the
+            function gets them as `caller.deps`.
     """
 
     def __init__(

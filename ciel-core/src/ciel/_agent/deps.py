@@ -58,7 +58,10 @@ class DepsOpener:
         has_left: asyncio.Event,
         attempts: list[RunningTool],
     ) -> None:
-        """The run's exception is not passed in, since a rollback would undo what its tools did."""
+        """Open the value, and close it once the run has left and its tools have stopped.
+
+        The run's exception is not passed in, since a rollback would undo what its tools did.
+        """
         try:
             async with contextlib.AsyncExitStack() as exits:
                 tasks.resolve(opened, (await self._enter(scope, exits), None))
@@ -78,7 +81,10 @@ class DepsOpener:
             tasks.resolve(opened, (None, error))
 
     async def _enter(self, scope: Scope, exits: contextlib.AsyncExitStack) -> Any:
-        """A thread is never abandoned, so a value that it opens too late is still closed."""
+        """Call `open_deps`, and enter its value if that is a context manager.
+
+        Sync code has no deadline here, so a value that a thread opens too late is still closed.
+        """
         caller = Caller(scope.tenant.id, user=scope.user, roles=scope.roles, deps=scope.deps)
         opening = [(self._threads, (scope.tenant.id, "open"))]
         closing = [(self._threads, (scope.tenant.id, "close"))]

@@ -89,7 +89,7 @@ class Models:
             self._build(self._asked.over(self._common.model_choice()))
 
     def under(self, parent: Models) -> Models:
-        """Return these models for a sub-agent that has its parent's, unless it names its own."""
+        """Return a sub-agent's models. It uses its parent's, unless it names one of its own."""
         if self._fixed or (self._asked.name and parent._fixed):
             return self
         inner = copy.copy(parent)  # The parent owns the providers, and closes them.

@@ -28,7 +28,7 @@ class RunInfo:
     traced, `traceparent` names its first span, in the W3C format. `remember` says that the run
     belongs to a stored conversation, and `output` describes its typed answer. A sub-agent's run
     has a `parent_run_id`: the outermost run's id, or outside a run the key of the call.
-    `allowed_tools` is that of the agent that began the run, whichever agent resumes it.
+    `allowed_tools` comes from the agent that began the run, and still applies after a resume.
     """
 
     run_id: str

@@ -63,8 +63,8 @@ class Scope:
     is_detailed = False
     hide_errors = False
     allowed_tools: tuple[str, ...] | None = None
-    attempts: list[RunningTool] | None = None  # They are noted if its `deps` must be closed.
-    models: Any = None  # A sub-agent that borrows the toolbox asks these too.
+    attempts: list[RunningTool] | None = None  # `open_deps` waits for these before it closes.
+    models: Any = None  # These are its agent's models, which a sub-agent may borrow.
     output: Any = None  # This is the format of its answer, if that is typed.
     user_messages: Callable[[], Awaitable[list[str]]] | None = None  # The guard trusts these.
 

@@ -49,7 +49,7 @@ class Location:
         return value
 
     def filled(self, value: object, keys: Collection[str] | None = None) -> dict[str, Any]:
-        """Like `table`, without the keys that are None, as an empty column of a database is."""
+        """Return a table without the keys whose value is None, such as a database's NULLs."""
         return {key: item for key, item in self.table(value, keys).items() if item is not None}
 
     def names(self, value: object) -> tuple[str, ...]:

@@ -123,7 +123,7 @@ class Context(Generic[Deps]):
 
         The value is text or a pydantic `SecretStr`, such as a token that the tool has fetched.
 
-        It is kept in this process's memory, among at least the tenant's latest 1,000. What was
+        This process remembers at least the latest 1,000 such secrets of each tenant. What was
         stored earlier, such as the call's own arguments, stays as it is.
         """
         if not isinstance(value, str) and not hasattr(value, "get_secret_value"):
